@@ -1,0 +1,29 @@
+import os
+import tempfile
+
+import hypothesis
+import pytest
+
+# Set before JAX starts, and inherited by the processes that tests run.
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+# Compiling is most of the suite's time, and many tests compile the same step.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    _cache = tempfile.TemporaryDirectory()
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
+
+hypothesis.settings.register_profile(
+    "quick", max_examples=30, deadline=None, derandomize=True, database=None
+)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The settings of a short FullFlex run, with its data."""
+    from tests import helpers
+
+    path = tmp_path_factory.mktemp("data") / "stripes.npz"
+    helpers.write_npz(path)
+    return helpers.TINY | {"dataset": f"npz:{path}"}
