@@ -1,0 +1,5 @@
+"""Weak and strong views of uint8 images, in JAX."""
+
+from fullmatch_jax.augment.views import POLICIES, Augmenter, Policy, map_images
+
+__all__ = ["POLICIES", "Augmenter", "Policy", "map_images"]
