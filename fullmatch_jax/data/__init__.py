@@ -1,0 +1,1 @@
+"""Datasets, the labeled subset, and the batches drawn from them."""

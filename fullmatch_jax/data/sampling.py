@@ -1,0 +1,126 @@
+"""Makes each batch a pure function of the seed and the step.
+
+Labeled and unlabeled images each form an endless sequence of shuffled passes. A
+position in a sequence fixes both the image and how it is augmented, so any device or
+host can make any part of any batch with no state.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from fullmatch_jax.augment import Augmenter, map_images
+from fullmatch_jax.methods.interface import Batch
+
+# Two images take the same path through every round with a chance of 2^-32.
+_SHUFFLE_ROUNDS = 32
+# Each use of the key folds in its place here. Only append, or stored runs change.
+_PURPOSES = ("labeled order", "unlabeled order", "labeled", "weak", "strong")
+
+
+class Pool(NamedTuple):
+    """What batches are drawn from, apart from the pixels."""
+
+    key: Array
+    labels: Array  # [images], or -1. All of the images serve as unlabeled ones.
+    labeled_indices: Array  # [labeled images]
+
+
+class Draw(NamedTuple):
+    """Some images of one step, each field `[count]`."""
+
+    positions: Array
+    indices: Array
+    labels: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampler:
+    """Chooses and augments a step's images.
+
+    Attributes:
+        num_labeled: Labeled images per step, over all devices.
+        num_unlabeled: Unlabeled images, likewise.
+        views: The views to make of each unlabeled image.
+        augmenter: Makes them.
+    """
+
+    num_labeled: int
+    num_unlabeled: int
+    views: tuple[str, ...]
+    augmenter: Augmenter
+
+    def draw(
+        self, pool: Pool, step: ArrayLike, share: ArrayLike = 0, num_shares: int = 1
+    ) -> tuple[Draw, Draw]:
+        """Chooses one of `num_shares` equal parts of a step's two sets of images."""
+
+        def choose(count: int, purpose: str, size: int) -> tuple[Array, Array]:
+            rows = count // num_shares
+            start = jnp.uint32(step) * count + jnp.uint32(share) * rows
+            positions = start + jnp.arange(rows, dtype=jnp.uint32)
+            return positions, shuffle(_key_for(pool.key, purpose), positions, size)
+
+        positions, slots = choose(
+            self.num_labeled, "labeled order", len(pool.labeled_indices)
+        )
+        indices = pool.labeled_indices[slots]
+        labeled = Draw(positions, indices, pool.labels[indices])
+        positions, indices = choose(
+            self.num_unlabeled, "unlabeled order", len(pool.labels)
+        )
+        return labeled, Draw(positions, indices, pool.labels[indices])
+
+    def augment(
+        self, key: Array, draws: tuple[Draw, Draw], images: tuple[Array, Array]
+    ) -> Batch:
+        """Makes a batch from `draw`'s result and the uint8 images that it chose."""
+
+        def make(view: str, purpose: str, draw: Draw, images: Array) -> Array:
+            fold_in = jax.vmap(jax.random.fold_in, in_axes=(None, 0))
+            keys = fold_in(_key_for(key, purpose), draw.positions)
+            return map_images(getattr(self.augmenter, view), keys, images)
+
+        labeled, unlabeled = draws
+        return Batch(
+            labeled=make("weak", "labeled", labeled, images[0]),
+            labels=labeled.labels,
+            views={view: make(view, view, unlabeled, images[1]) for view in self.views},
+            indices=unlabeled.indices,
+            hidden_labels=unlabeled.labels,
+        )
+
+
+def shuffle(key: Array, positions: Array, size: int) -> Array:
+    """Reads uint32 `positions` of a chain of random permutations of `range(size)`.
+
+    This is the swap-or-not shuffle (Hoang, Morris and Rogaway, 2012). It finds each
+    element alone and in a fixed number of rounds, so no permutation is ever stored.
+    """
+    seed = _hash(_hash(positions // size) ^ jax.random.bits(key, dtype=jnp.uint32))
+
+    def swap_or_not(index: Array, round_number: Array) -> tuple[Array, None]:
+        round_seed = _hash(seed + round_number * jnp.uint32(0x9E3779B9))
+        partner = (round_seed % size + size - index) % size
+        # Both of a pair see the same coin, which makes the round a permutation.
+        coin = _hash(_hash(round_seed) ^ jnp.maximum(index, partner)) & 1
+        return jnp.where(coin, partner, index), None
+
+    rounds = jnp.arange(_SHUFFLE_ROUNDS, dtype=jnp.uint32)
+    indices, _ = lax.scan(swap_or_not, positions % size, rounds, unroll=4)
+    return indices.astype(jnp.int32)
+
+
+def _hash(x: Array) -> Array:
+    """Mixes the bits of uint32 values, with MurmurHash3's finalizer."""
+    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
+
+
+def _key_for(key: Array, purpose: str) -> Array:
+    return jax.random.fold_in(key, _PURPOSES.index(purpose))

@@ -1,0 +1,130 @@
+"""Small data, and ways to run the trainer and read what it wrote."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+
+import jax
+import numpy as np
+from orbax.checkpoint import v1 as ocp
+from PIL import Image
+
+TINY = {
+    "method": "fullflex",
+    "model": "wrn-10-0.25",
+    "image_size": 8,
+    "crop_padding": 1,
+    "num_labels": 12,
+    "batch_size": 4,
+    "unlabeled_ratio": 2,
+    "threshold": 0.5,
+    "num_steps": 60,
+    "log_every": 5,
+    "eval_every": 20,
+    "checkpoint_every": 10,
+}
+
+
+def stripes(count, seed=0):
+    """Noisy 8x8 color images in three classes: plain, or striped either way."""
+    labels = np.arange(count) % 3
+    rows = np.tile(np.arange(8)[:, None] // 2 % 2, 8)
+    patterns = np.stack([np.full((8, 8), 0.5), rows, rows.T])[labels, ..., None]
+    noise = np.random.default_rng(seed).integers(0, 80, (count, 8, 8, 3))
+    return (170 * patterns + noise).astype(np.uint8), labels
+
+
+def stripe_arrays():
+    keys = ("train_images", "train_labels", "test_images", "test_labels")
+    return dict(zip(keys, (*stripes(60), *stripes(23, seed=1)), strict=True))
+
+
+def write_npz(path, **changes):
+    arrays = stripe_arrays() | changes
+    np.savez(path, **{key: x for key, x in arrays.items() if x is not None})
+    return path
+
+
+def write_folder(root):
+    arrays = stripe_arrays()
+    for split in ("train", "test"):
+        for i, label in enumerate(arrays[f"{split}_labels"]):
+            path = root / split / str(label) / f"{i:03}.png"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(arrays[f"{split}_images"][i]).save(path)
+    return root
+
+
+def start(settings, workdir, *arguments, devices=1, environment=(), program=None):
+    """Starts the trainer as a process of its own."""
+    config = workdir.with_name(f"config{time.time_ns()}.py")
+    config.write_text(f"def get_config():\n    return {settings!r}\n")
+    program = ["-c", program] if program else ["-m", "fullmatch_jax.main"]
+    return subprocess.Popen(
+        [
+            sys.executable,
+            *program,
+            f"--config={config}",
+            f"--workdir={workdir}",
+            *arguments,
+        ],
+        env=os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)} | dict(environment),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def finish(process, status=0):
+    """Waits for a process, checks its status and returns what it printed."""
+    try:
+        output, _ = process.communicate(timeout=300)
+    finally:
+        process.kill()
+    assert process.returncode == status, output
+    return output
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert process.poll() is None, process.communicate()[0]
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def saved_steps(workdir):
+    names = [path.name for path in workdir.glob("checkpoints/*")]
+    return sorted(int(name) for name in names if name.isdigit())
+
+
+def saved_state(workdir, step=None):
+    """Reads a checkpoint with Orbax alone, as a map from paths to NumPy arrays."""
+    path = workdir / "checkpoints" / str(step or saved_steps(workdir)[-1])
+    target = jax.tree.map(
+        lambda x: np.zeros(x.shape, x.dtype), ocp.metadata(path).metadata
+    )
+    leaves = jax.tree.leaves_with_path(ocp.load(path, target))
+    return {
+        jax.tree_util.keystr(key, simple=True, separator="/"): x for key, x in leaves
+    }
+
+
+def logged(workdir):
+    """Returns the lines of metrics.jsonl, without their timings."""
+    lines = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
+    return [{k: v for k, v in x.items() if k != "steps_per_second"} for x in lines]
+
+
+def assert_same_state(actual, expected, tolerance=0):
+    assert actual.keys() == expected.keys()
+    for name in expected:
+        np.testing.assert_allclose(
+            actual[name], expected[name], rtol=tolerance, atol=tolerance, err_msg=name
+        )
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
