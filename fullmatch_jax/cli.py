@@ -1,0 +1,103 @@
+"""The `fullmatch` command. Each subcommand is a thin call into the library."""
+
+import argparse
+import json
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+import fullmatch_jax
+from fullmatch_jax import config
+from fullmatch_jax.errors import DivergenceError, InputError
+
+_OVERRIDE = "--config."
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See {self.prog} --help.")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Runs a command line, by default the process's own."""
+    try:
+        arguments, overrides = _split_overrides(sys.argv[1:] if argv is None else argv)
+        parser = _create_parser()
+        options = parser.parse_args(arguments)
+        options.run(options, overrides)
+    except (InputError, DivergenceError, OSError) as error:
+        print("error:", " ".join(str(error).splitlines()), file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+def _train(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
+    settings = config.load_config(options.config, **overrides)
+    fullmatch_jax.train(settings, options.workdir)
+
+
+def _evaluate(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
+    print(json.dumps(fullmatch_jax.evaluate(options.workdir, **overrides), indent=2))
+
+
+def _create_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="fullmatch", description=fullmatch_jax.__doc__)
+    commands = parser.add_subparsers(title="commands", required=True)
+
+    train = commands.add_parser(
+        "train",
+        help="train a classifier, or resume a run",
+        description="Trains a classifier. Running the same command again resumes.",
+        epilog=_describe_settings(),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    train.add_argument(
+        "--config",
+        default="digits",
+        help=f"a Python file, or one of: {', '.join(config.shipped_configs())} "
+        "(default: %(default)s)",
+    )
+    train.add_argument(
+        "--workdir",
+        metavar="RUN",
+        help="the run folder (default: runs/DATASET-METHOD-LABELS-SEED)",
+    )
+    train.set_defaults(run=_train)
+
+    evaluate = commands.add_parser(
+        "evaluate",
+        help="score a run's latest checkpoint",
+        description="Scores a run's latest checkpoint on its test set and prints JSON. "
+        "If the data has moved, pass --config.dataset or --config.data_dir.",
+    )
+    evaluate.add_argument("workdir", metavar="RUN", help="the run folder")
+    evaluate.set_defaults(run=_evaluate)
+    return parser
+
+
+def _describe_settings() -> str:
+    lines = ["settings, as --config.KEY=VALUE (shown: the value if a config has none):"]
+    for name, field in config.SETTINGS.items():
+        meaning = field.metadata["meaning"]
+        if get_origin(field.type) is Literal:
+            meaning += f" [{', '.join(get_args(field.type))}]"
+        lines.append(f"  {name}={field.default}\n      {meaning}")
+    return "\n".join(lines)
+
+
+def _split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
+    """Parts `--config.KEY=VALUE` and `--config.KEY VALUE` from the other arguments."""
+    others, overrides = [], {}
+    remaining = iter(argv)
+    for argument in remaining:
+        if argument.startswith(_OVERRIDE):
+            name, equals, value = argument.removeprefix(_OVERRIDE).partition("=")
+            value = value if equals else next(remaining, "--")
+            if value.startswith("--"):
+                raise InputError(f"{argument} needs a value, as in {argument}=VALUE.")
+            overrides[name] = value
+        else:
+            others.append(argument)
+    return others, overrides

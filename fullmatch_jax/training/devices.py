@@ -1,0 +1,58 @@
+"""The devices that a run uses, and how arrays lie on them."""
+
+import os
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from fullmatch_jax import hardware
+from fullmatch_jax.errors import InputError
+
+
+def create_mesh() -> Mesh:
+    """Puts every device on one axis, over which batches are split."""
+    devices = jax.devices()
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    asked_for_cpu = hidden or str(jax.config.jax_platforms).startswith("cpu")  # type: ignore[attr-defined]
+    on_cpu_unasked = devices[0].platform == "cpu" and not asked_for_cpu
+    if on_cpu_unasked and (extra := hardware.accelerator_extra()):
+        raise InputError(
+            f"This machine has a {'TPU' if extra == 'tpu' else 'GPU'} that JAX is not "
+            f"using. Install the package with its [{extra}] extra, or set "
+            "JAX_PLATFORMS=cpu to run on the CPU."
+        )
+    return Mesh(np.array(devices), ("batch",))
+
+
+def describe(mesh: Mesh) -> str:
+    """Returns text such as "8 x NVIDIA H100"."""
+    return f"{mesh.size} x {mesh.devices[0].device_kind}"
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+    """Returns the sharding with a whole copy on each device."""
+    return NamedSharding(mesh, PartitionSpec())
+
+
+def sharded(mesh: Mesh) -> NamedSharding:
+    """Returns the sharding that splits the first axis over the devices."""
+    return NamedSharding(mesh, PartitionSpec(*mesh.axis_names))
+
+
+def join_per_device(batches: Sequence[Array], num_devices: int) -> Array:
+    """Concatenates sharded batches so that no row has to change its device."""
+    shares = [x.reshape(num_devices, -1, *x.shape[1:]) for x in batches]
+    return jnp.concatenate(shares, axis=1).reshape(-1, *batches[0].shape[1:])
+
+
+def split_per_device(
+    joined: Array, sizes: Sequence[int], num_devices: int
+) -> list[Array]:
+    """Undoes `join_per_device`, given each batch's size."""
+    shares = joined.reshape(num_devices, -1, *joined.shape[1:])
+    parts = jax.lax.split(shares, [size // num_devices for size in sizes], axis=1)
+    return [part.reshape(-1, *joined.shape[1:]) for part in parts]

@@ -1,0 +1,98 @@
+"""Compiles the step together with a feed, and runs it many steps at a time."""
+
+from collections.abc import Callable, Iterator
+from itertools import islice, repeat
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import Mesh
+
+from fullmatch_jax.data.resident import resident_batch
+from fullmatch_jax.data.sampling import Pool, Sampler
+from fullmatch_jax.methods.interface import Metrics
+from fullmatch_jax.training import devices
+from fullmatch_jax.training.step import Learner, TrainState
+
+MAX_STEPS = 256
+
+Outcome = tuple[TrainState, Metrics]
+# Takes a state and whatever its feed supplies.
+Step = Callable[[TrainState, Any], Outcome]
+# Takes a state, which it uses up, and a count of at most MAX_STEPS. Returns the state
+# after that many steps, and on the host each metric's `[count]` values.
+Advance = Callable[[TrainState, int], Outcome]
+
+
+def resident_step(learner: Learner, sampler: Sampler, mesh: Mesh) -> Step:
+    """Returns the step that draws its own batch from `(pool, pixels)`."""
+
+    def step(state: TrainState, data: tuple[Pool, Array]) -> Outcome:
+        batch = resident_batch(sampler, learner.image_shape, mesh, *data, state.step)
+        return learner.step(state, batch)
+
+    return step
+
+
+def resident_advance(
+    step: Step, mesh: Mesh, state: TrainState, pool: Pool, images: np.ndarray
+) -> Advance:
+    """Moves the data to the devices and compiles `resident_step`."""
+    pixels = images.reshape(len(images), -1)
+    data = jax.device_put((pool, pixels), devices.replicated(mesh))
+    # Inside a loop, XLA's CPU backend runs a convolution's gradient many times slower.
+    if mesh.devices[0].platform == "cpu":
+        return step_by_step(compile_step(step, mesh, state, data), repeat(data))
+    return in_one_dispatch(step, mesh, state, data)
+
+
+def compile_step(step: Callable[..., Outcome], mesh: Mesh, *arguments: Any) -> Any:
+    """Compiles a step so that the next state takes the memory of the last."""
+    jitted = jax.jit(step, donate_argnums=0, out_shardings=devices.replicated(mesh))
+    return jitted.lower(*arguments).compile()
+
+
+def step_by_step(step: Step, inputs: Iterator[Any]) -> Advance:
+    """Queues a compiled step once for each input, and waits only at the end."""
+
+    def advance(state: TrainState, count: int) -> Outcome:
+        history = []
+        for supplied in islice(inputs, count):
+            state, metrics = step(state, supplied)
+            history.append(metrics)
+        return state, jax.tree.map(lambda *x: np.stack(x), *jax.device_get(history))
+
+    return advance
+
+
+def in_one_dispatch(step: Step, mesh: Mesh, state: TrainState, data: Any) -> Advance:
+    """Compiles a loop over `step`, so that the host is needed once for many steps."""
+    program = compile_step(looped(step), mesh, state, data, MAX_STEPS)
+
+    def advance(state: TrainState, count: int) -> Outcome:
+        state, history = program(state, data, count)
+        return state, jax.tree.map(lambda x: x[:count], jax.device_get(history))
+
+    return advance
+
+
+def looped(step: Step) -> Callable[[TrainState, Any, Array], Outcome]:
+    """Repeats `step` a traced number of times, with `[MAX_STEPS]` of each metric.
+
+    One program then serves every dispatch, so neither how a run is cut into dispatches
+    nor where it was resumed can change its result.
+    """
+    step = jax.jit(step)  # So that `eval_shape` and the loop share one trace.
+
+    def run(state: TrainState, data: Any, count: Array) -> Outcome:
+        def body(i: Array, carry: Outcome) -> Outcome:
+            state, metrics = step(carry[0], data)
+            return state, jax.tree.map(lambda a, x: a.at[i].set(x), carry[1], metrics)
+
+        _, metrics = jax.eval_shape(step, state, data)
+        history = jax.tree.map(lambda x: jnp.zeros(MAX_STEPS, x.dtype), metrics)
+        return lax.fori_loop(0, count, body, (state, history))
+
+    return run

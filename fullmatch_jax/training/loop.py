@@ -1,0 +1,114 @@
+"""The training loop: advance, log, evaluate, save, and stop when asked."""
+
+import math
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import tqdm
+
+from fullmatch_jax.config import Config
+from fullmatch_jax.errors import DivergenceError
+from fullmatch_jax.training import dispatch, metrics, signals
+from fullmatch_jax.training.checkpoints import Checkpoints
+from fullmatch_jax.training.evaluation import Scores
+from fullmatch_jax.training.step import TrainState
+
+# Long enough to hide the host's work, and short enough to answer Ctrl-C at once.
+_DISPATCH_SECONDS = 0.5
+
+
+def run_loop(
+    config: Config,
+    state: TrainState,
+    advance: dispatch.Advance,
+    evaluate: Callable[[Any, Any], Scores],
+    checkpoints: Checkpoints,
+    log: metrics.MetricsLog,
+) -> None:
+    """Trains from `state` to the last step, which is always evaluated and saved."""
+    step, count, pending = int(state.step), 1, []
+    intervals = (config.log_every, config.eval_every, config.checkpoint_every)
+
+    with signals.deferred() as received, _progress_bar(step, config.num_steps) as bar:
+        logged_step, logged_time = step, time.perf_counter()
+        while step < config.num_steps:
+            count = min(
+                count, config.num_steps - step, *(n - step % n for n in intervals)
+            )
+            start = time.perf_counter()
+            state, history = advance(state, count)
+            now = time.perf_counter()
+            if (bad := np.flatnonzero(~np.isfinite(history["loss"]))).size:
+                raise _divergence("loss", step + bad[0] + 1, checkpoints)
+            step += count
+            pending.append(history)
+            bar.update(count)
+            count = _steps_per_dispatch((now - start) / count)
+
+            last = step == config.num_steps
+            stop_signal = received[0] if received and not last else None
+            saves = last or bool(stop_signal) or step % config.checkpoint_every == 0
+            evaluates = last or step % config.eval_every == 0
+            # With a line at each checkpoint, a resume loses no half-filled average.
+            if saves or evaluates or step % config.log_every == 0:
+                values = metrics.summarize(pending)
+                values["steps_per_second"] = (step - logged_step) / (now - logged_time)
+                logged_step, logged_time, pending = step, now, []
+                if evaluates:
+                    values |= evaluate(state.averaged_params, state.batch_stats)
+                if not (all(map(math.isfinite, values.values())) and _is_finite(state)):
+                    raise _divergence("model", step, checkpoints)
+                log.write(step, values)
+                _show(bar, step, values)
+            if saves:
+                checkpoints.save(step, state)
+            if stop_signal:
+                checkpoints.wait()
+                bar.write(f"Saved step {step}. Run the same command to resume.")
+                raise signals.as_exception(stop_signal)
+        checkpoints.wait()
+
+
+def _steps_per_dispatch(seconds_per_step: float) -> int:
+    return max(1, min(int(_DISPATCH_SECONDS / seconds_per_step), dispatch.MAX_STEPS))
+
+
+@jax.jit
+def _is_finite(state: TrainState) -> jax.Array:
+    return jnp.stack(
+        [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(state)]
+    ).all()
+
+
+def _divergence(what: str, step: int, checkpoints: Checkpoints) -> DivergenceError:
+    saved = checkpoints.latest_step
+    kept = f"The checkpoint of step {saved} is kept" if saved else "Nothing was saved"
+    return DivergenceError(
+        f"The {what} became non-finite at step {step}. {kept}. Try a lower "
+        "learning_rate or unlabeled_weight, or precision=float32, in a new --workdir."
+    )
+
+
+def _progress_bar(step: int, num_steps: int) -> tqdm.tqdm:
+    return tqdm.tqdm(
+        initial=step,
+        total=num_steps,
+        unit="step",
+        dynamic_ncols=True,
+        smoothing=0.05,
+        mininterval=0.2 if sys.stderr.isatty() else 60,  # Spare a job's log file.
+    )
+
+
+def _show(bar: tqdm.tqdm, step: int, values: dict[str, float]) -> None:
+    shown = {name: values[name] for name in ("loss", "accepted") if name in values}
+    bar.set_postfix(shown, refresh=False)
+    if "top1" in values:
+        bar.write(
+            f"Step {step}: loss {values['loss']:.3f}, top-1 {values['top1']:.2f}%"
+        )

@@ -1,0 +1,164 @@
+"""The run folder: what it records of an experiment, and who may write to it."""
+
+import contextlib
+import dataclasses
+import fcntl
+import importlib.metadata
+import io
+import json
+import platform
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from fullmatch_jax.config import SETTINGS, Config, as_config
+from fullmatch_jax.errors import InputError
+
+FORMAT_VERSION = 1
+
+_RECORD = "run.json"
+_LOCK = ".lock"
+_LIBRARIES = (
+    "fullmatch-jax",
+    "jax",
+    "jaxlib",
+    "flax",
+    "optax",
+    "orbax-checkpoint",
+    "numpy",
+    "pillow",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """What `run.json` says of an experiment."""
+
+    config: Config
+    class_names: tuple[str, ...]
+    num_channels: int
+    num_images: int
+    fingerprints: dict[str, str]
+
+
+def default_path(config: Config) -> str:
+    """Returns `runs/DATASET-METHOD-LABELS-SEED`."""
+    dataset = epath.Path(config.dataset.split(":", 1)[-1]).name.removesuffix(".npz")
+    dataset = re.sub(r"[^\w.-]+", "_", dataset)
+    return f"runs/{dataset}-{config.method}-{config.num_labels or 'all'}-{config.seed}"
+
+
+def read_record(folder: epath.Path) -> Record:
+    """Reads a run folder's record."""
+    path = folder / _RECORD
+    if not path.exists():
+        raise InputError(f"{folder} is not a run folder: it has no {_RECORD}.")
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored["format_version"] > FORMAT_VERSION:
+            raise ValueError(
+                "it was written by a newer fullmatch-jax; upgrade this one"
+            )
+        values = {
+            field.name: stored[field.name] for field in dataclasses.fields(Record)
+        }
+        values["config"] = as_config(values["config"])
+        values["class_names"] = tuple(values["class_names"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"Cannot read {path}: {error!r}") from error
+    return Record(**values)
+
+
+def check_settings(folder: epath.Path, config: Config) -> None:
+    """Refuses a folder that holds anything but a run with these settings."""
+    if (folder / _RECORD).exists():
+        there, here = map(dataclasses.asdict, (read_record(folder).config, config))
+        differences = [
+            f"{name} is {there[name]} there and {here[name]} here"
+            for name, field in SETTINGS.items()
+            if there[name] != here[name] and not field.metadata["may_change"]
+        ]
+        _refuse_differences(folder, differences)
+    elif folder.exists() and not folder.is_dir():
+        raise InputError(f"The run folder {folder} is a file.")
+    elif folder.exists() and any(not p.name.startswith(".") for p in folder.iterdir()):
+        raise InputError(
+            f"{folder} holds other files and no run. Choose a new or empty --workdir."
+        )
+
+
+def check_data(folder: epath.Path, record: Record) -> None:
+    """Refuses a folder whose run had other data than `record`."""
+    stored = read_record(folder)
+    parts = sorted(stored.fingerprints | record.fingerprints)
+    differences = [
+        f"the data's {part} has fingerprint {stored.fingerprints.get(part)} there and "
+        f"{record.fingerprints.get(part)} here"
+        for part in parts
+        if stored.fingerprints.get(part) != record.fingerprints.get(part)
+    ]
+    if renamed := sorted(set(stored.class_names) ^ set(record.class_names)):
+        differences.append(f"only one of them has the class {renamed[0]!r}")
+    _refuse_differences(folder, differences)
+
+
+@contextlib.contextmanager
+def claim(
+    folder: epath.Path, record: Record, labeled_indices: np.ndarray
+) -> Iterator[None]:
+    """Locks the folder, and records the experiment unless it holds another."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with _lock(folder):
+        check_settings(folder, record.config)
+        if (folder / _RECORD).exists():
+            check_data(folder, record)
+        versions = {"python": platform.python_version()}
+        for name in _LIBRARIES:
+            with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+                versions[name] = importlib.metadata.version(name)
+        # The record comes first: it marks the folder as ours if the process is killed.
+        write_json(
+            folder / _RECORD,
+            {"format_version": FORMAT_VERSION, "versions": versions}
+            | dataclasses.asdict(record),
+        )
+        buffer = io.BytesIO()
+        np.save(buffer, labeled_indices)
+        write_whole(folder / "labeled_indices.npy", buffer.getvalue())
+        yield
+
+
+def write_json(path: epath.Path, value: Any) -> None:
+    """Writes a JSON file whole or not at all."""
+    write_whole(path, json.dumps(value, indent=2).encode() + b"\n")
+
+
+def write_whole(path: epath.Path, content: bytes) -> None:
+    """Writes a file whole or not at all."""
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_bytes(content)
+    partial.replace(path)
+
+
+@contextlib.contextmanager
+def _lock(folder: epath.Path) -> Iterator[None]:
+    """Holds a lock that the system releases when the process ends, however it ends."""
+    with (folder / _LOCK).open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"{folder} is in use by another run.") from None
+        except OSError:
+            pass  # Some cluster file systems offer no locks.
+        yield
+
+
+def _refuse_differences(folder: epath.Path, differences: list[str]) -> None:
+    if differences:
+        raise InputError(
+            f"{folder} holds another experiment: {'; '.join(differences)}. "
+            "Choose another --workdir for a new one."
+        )

@@ -1,0 +1,43 @@
+#!/usr/bin/env bash
+# ./run.sh [ARGUMENTS]   installs into .venv and trains; the digits by default
+# ./run.sh test          installs, lints, type-checks and tests
+# ./run.sh setup         installs only
+# Set PYTHON to choose the interpreter, which must be 3.11 or later.
+set -euo pipefail
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+bin=$root/.venv/bin
+
+install() {
+  if [[ ! -x $bin/pip ]]; then
+    local python=${PYTHON:-python3}
+    "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' || {
+      echo "error: Python 3.11 or later is needed. Set PYTHON to one." >&2
+      exit 2
+    }
+    "$python" -m venv "$root/.venv"
+  fi
+  # Install again only if the requirements, the place or the hardware have changed.
+  local extra wanted stamp=$root/.venv/installed
+  extra=$("$bin/python" -I "$root/fullmatch_jax/hardware.py")
+  wanted="$(cat "$root/requirements.txt" "$root/pyproject.toml" | cksum) $root $extra"
+  if [[ ! -f $stamp || $(<"$stamp") != "$wanted" ]]; then
+    echo "Installing into $root/.venv for ${extra:-the CPU}" >&2
+    "$bin/python" -m pip install --quiet --requirement "$root/requirements.txt" \
+      --editable "$root${extra:+[$extra]}"
+    echo "$wanted" >"$stamp"
+  fi
+}
+
+install
+case ${1:-} in
+  setup) ;;
+  test)
+    cd "$root"
+    "$bin/ruff" check .
+    "$bin/ruff" format --check .
+    "$bin/mypy"
+    exec "$bin/python" -m pytest --numprocesses=2 "${@:2}"
+    ;;
+  *) exec "$bin/python" -m fullmatch_jax.main "$@" ;;
+esac

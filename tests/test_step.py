@@ -1,0 +1,120 @@
+import dataclasses
+
+import jax
+import numpy as np
+import optax
+import pytest
+import scipy.special
+from jax.sharding import Mesh
+
+from fullmatch_jax.config import as_config
+from fullmatch_jax.data.dataset import Split
+from fullmatch_jax.data.sampling import Pool
+from fullmatch_jax.training import devices, dispatch, evaluation, experiment, step
+from tests import helpers
+
+IMAGES, LABELS = helpers.stripes(60)
+
+
+def prepare(num_devices, **changes):
+    """Returns a mesh, a step, its first state and its data."""
+    config = as_config(helpers.TINY | changes)
+    mesh = Mesh(jax.devices()[:num_devices], ("batch",))
+    learner = experiment.create_learner(config, 3, 60, 3, mesh)
+    sampler = experiment.create_sampler(config, learner.method.views)
+    state = jax.jit(learner.init)(jax.random.key(0))
+    data = Pool(jax.random.key(1), LABELS, np.arange(12)), IMAGES.reshape(60, -1)
+    state, data = jax.device_put((state, data), devices.replicated(mesh))
+    return mesh, dispatch.resident_step(learner, sampler, mesh), state, data
+
+
+def assert_close(actual, expected):
+    def check(a, b):
+        np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4)
+
+    jax.tree.map(check, actual, expected)
+
+
+@pytest.mark.parametrize("weak_pass", ["separate", "joint"])
+def test_a_loop_on_four_devices_agrees_with_single_steps_on_one(weak_pass):
+    mesh, one_step, state, data = prepare(1, weak_pass=weak_pass)
+    compiled = dispatch.compile_step(one_step, mesh, state, data)
+    expected = dispatch.step_by_step(compiled, iter([data] * 9))(state, 9)
+    assert state.step.is_deleted()
+    assert (expected[0].method_state.table >= 0).any()
+
+    mesh, one_step, state, data = prepare(4, weak_pass=weak_pass)
+    assert_close(
+        dispatch.in_one_dispatch(one_step, mesh, state, data)(state, 9), expected
+    )
+
+
+def test_hidden_labels_never_reach_the_weights():
+    mesh, one_step, state, (pool, pixels) = prepare(1)
+    compiled = dispatch.compile_step(one_step, mesh, state, (pool, pixels))
+    hidden = pool._replace(labels=pool.labels.at[12:].set(-1))
+    states = [
+        dispatch.step_by_step(compiled, iter([(p, pixels)] * 9))(prepare(1)[2], 9)[0]
+        for p in (pool, hidden)
+    ]
+    jax.tree.map(np.testing.assert_array_equal, *states)
+
+
+def test_the_optimizer_is_the_recipes():
+    optimizer = experiment.create_optimizer(
+        as_config({"num_steps": 5, "weight_decay": 0.1})
+    )
+    params = {"kernel": np.ones((1, 1)), "bias": np.ones(1)}
+    state, expected, velocity = optimizer.init(params), np.ones(2), np.zeros(2)
+    for t in range(5):
+        updates, state = optimizer.update(jax.tree.map(np.sin, params), state, params)
+        params = optax.apply_updates(params, updates)
+        gradient = np.sin(expected) + [0.1, 0] * expected
+        velocity = 0.9 * velocity + gradient
+        expected -= 0.03 * np.cos(7 * np.pi * t / 80) * (gradient + 0.9 * velocity)
+    actual = [params["kernel"].item(), params["bias"].item()]
+    np.testing.assert_allclose(actual, expected, rtol=1e-6)
+
+
+def test_averages_drop_their_initial_values_and_reach_the_recipes_decay():
+    assert step.moving_average(100.0, 1.0, 0.999, np.int32(0)) == 1
+    late = step.moving_average(0.0, 1.0, 0.999, np.int32(10_000))
+    assert late == pytest.approx(0.001, rel=1e-3)
+
+    mesh, one_step, state, data = prepare(1)
+    compiled = dispatch.compile_step(one_step, mesh, state, data)
+    spoiled = prepare(1)[2]
+    spoiled = spoiled._replace(
+        averaged_params=jax.tree.map(lambda x: x + 9, spoiled.averaged_params),
+        batch_stats=jax.tree.map(lambda x: x + 9, spoiled.batch_stats),
+    )
+    assert_close(compiled(spoiled, data), compiled(state, data))
+
+
+@dataclasses.dataclass(frozen=True)
+class TopRow:
+    """A model whose logits are an image's first pixels."""
+
+    def apply(self, variables, images):
+        return images[:, 0, :, 0] / 16
+
+
+@pytest.mark.parametrize(("num_devices", "per_device"), [(1, 100), (4, 2)])
+def test_evaluation_counts_every_image_once(num_devices, per_device):
+    images, labels = IMAGES[:23], np.arange(23) % 8
+    mesh = Mesh(jax.devices()[:num_devices], ("batch",))
+    splits = {
+        "test": Split(images, labels, ""),
+        "val": Split(images[:1], labels[:1], ""),
+    }
+    scores = evaluation.create_evaluator(TopRow(), splits, (8, 8, 3), mesh, per_device)(
+        {}, {}
+    )
+
+    logits = TopRow().apply({}, images)
+    hits = np.argsort(-logits, kind="stable") == labels[:, None]
+    loss = -scipy.special.log_softmax(logits, axis=1)[np.arange(23), labels]
+    assert scores["top1"] == pytest.approx(100 * hits[:, 0].mean())
+    assert scores["top5"] == pytest.approx(100 * hits[:, :5].sum() / 23)
+    assert scores["test_loss"] == pytest.approx(loss.mean(), rel=1e-5)
+    assert scores["val_loss"] == pytest.approx(loss[0], rel=1e-5)
