@@ -18,6 +18,9 @@ def classifier(name, num_classes=10, dtype="float32"):
         ("wrn-37-2", 10, 5_929_450 - 2 * (32 + 64 + 128) - 16),
         # TorchSSL's count, less those batch norms and a bias on every convolution.
         ("wrn-28-8", 100, 23_409_092 - 2 * (128 + 256) - 16 - 9 * (128 + 256 + 512)),
+        # torchvision's counts.
+        ("resnet-18", 1000, 11_689_512),
+        ("resnet-50", 1000, 25_557_032),
     ],
 )
 def test_parameter_counts(name, num_classes, expected):

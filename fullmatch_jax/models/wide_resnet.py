@@ -46,15 +46,17 @@ class WideResNet(nn.Module):
     strides: Sequence[int]
     blocks_per_stage: int
     dtype: DTypeLike = jnp.float32
+    rematerialize: bool = False
 
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
+        block = nn.remat(Block) if self.rematerialize else Block
         x = layers.convolution(16, 3, dtype=self.dtype, name="stem")(x)
         for i, (width, stride) in enumerate(
             zip(self.widths, self.strides, strict=True)
         ):
             for j in range(self.blocks_per_stage):
-                x = Block(
+                x = block(
                     width,
                     stride=stride if j == 0 else 1,
                     follows_stem=i == j == 0,

@@ -1,0 +1,68 @@
+"""ResNet (He et al., 2016), as torchvision builds it: with the stride in the 3x3."""
+
+import functools
+from collections.abc import Sequence
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from fullmatch_jax.models import layers
+
+_EPSILON = 1e-5
+
+
+class Block(nn.Module):
+    """Two 3x3 convolutions, or a 3x3 between two 1x1s, beside a shortcut."""
+
+    width: int
+    stride: int
+    bottleneck: bool
+    train: bool
+    dtype: DTypeLike
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        conv = functools.partial(layers.convolution, dtype=self.dtype)
+        norm = functools.partial(layers.batch_norm, self.train, _EPSILON, self.dtype)
+        # Each convolution's width, kernel size and stride.
+        plan = [(self.width, 3, self.stride), (self.width, 3, 1)]
+        if self.bottleneck:
+            plan = [(self.width, 1, 1), plan[0], (4 * self.width, 1, 1)]
+
+        y = x
+        for i, sizes in enumerate(plan, 1):
+            y = conv(*sizes, name=f"conv{i}")(y if i == 1 else nn.relu(y))
+            y = norm(name=f"norm{i}")(y)
+        if x.shape != y.shape or self.stride != 1:
+            x = conv(y.shape[-1], 1, self.stride, name="shortcut")(x)
+            x = norm(name="shortcut_norm")(x)
+        return nn.relu(x + y)
+
+
+class ResNet(nn.Module):
+    """Maps normalized `[batch, height, width, channels]` images to pooled features."""
+
+    blocks_per_stage: Sequence[int]
+    bottleneck: bool
+    dtype: DTypeLike = jnp.float32
+    rematerialize: bool = False
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool) -> Array:
+        block = nn.remat(Block) if self.rematerialize else Block
+        x = layers.convolution(64, 7, 2, dtype=self.dtype, name="stem")(x)
+        x = nn.relu(layers.batch_norm(train, _EPSILON, self.dtype, "stem_norm")(x))
+        x = nn.max_pool(x, (3, 3), (2, 2), padding=((1, 1), (1, 1)))
+        for i, num_blocks in enumerate(self.blocks_per_stage):
+            for j in range(num_blocks):
+                x = block(
+                    64 * 2**i,
+                    stride=2 if i > 0 and j == 0 else 1,
+                    bottleneck=self.bottleneck,
+                    train=train,
+                    dtype=self.dtype,
+                    name=f"stage{i + 1}_block{j + 1}",
+                )(x)
+        return x.mean(axis=(1, 2), dtype=jnp.float32)
