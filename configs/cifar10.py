@@ -1,6 +1,6 @@
 """CIFAR-10 as in the paper's Table 1, which has 40, 250 and 4000 labels.
 
-fullmatch train --config=cifar10 --config.dataset=folder:PATH --config.num_labels=250
+fullmatch train --config=cifar10 --config.method=fullflex --config.num_labels=250
 """
 
 from fullmatch_jax import Config

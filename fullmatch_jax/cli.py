@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -21,11 +22,18 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Runs a command line, by default the process's own."""
+    os.environ.setdefault(
+        "TF_ENABLE_ONEDNN_OPTS", "0"
+    )  # Unused, and it prints a notice.
     try:
         arguments, overrides = _split_overrides(sys.argv[1:] if argv is None else argv)
         parser = _create_parser()
         options = parser.parse_args(arguments)
-        options.run(options, overrides)
+        from fullmatch_jax.training import hosts  # Late, so that --help is quick.
+
+        job = (options.coordinator, options.num_processes, options.process_id)
+        with hosts.joined(*job):
+            options.run(options, overrides)
     except (InputError, DivergenceError, OSError) as error:
         print("error:", " ".join(str(error).splitlines()), file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
@@ -74,6 +82,14 @@ def _create_parser() -> argparse.ArgumentParser:
     )
     evaluate.add_argument("workdir", metavar="RUN", help="the run folder")
     evaluate.set_defaults(run=_evaluate)
+
+    for command in (train, evaluate):
+        job = command.add_argument_group(
+            "several hosts", "A Slurm, MPI or TPU pod job is joined without these."
+        )
+        job.add_argument("--coordinator", metavar="HOST:PORT", help="of process 0")
+        job.add_argument("--num_processes", metavar="N", type=int, help="in the job")
+        job.add_argument("--process_id", metavar="I", type=int, help="from 0 to N - 1")
     return parser
 
 

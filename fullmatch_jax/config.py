@@ -33,10 +33,10 @@ class Config:
 
     # Data. Paths may change on a resume because the data's content is compared.
     dataset: str = _setting(
-        "digits", "digits, folder:PATH or npz:PATH", may_change=True
+        "digits", "digits, tfds:NAME, folder:PATH or npz:PATH", may_change=True
     )
     data_dir: str | None = _setting(
-        None, "the folder in which a dataset's relative path starts", may_change=True
+        None, "TFDS's folder, or that in which a relative path starts", may_change=True
     )
     num_labels: int | None = _setting(
         40, "labels to keep, equally many per class; none keeps all", low=1
@@ -56,6 +56,12 @@ class Config:
     # Augmentation.
     augmentation: Literal["fullmatch", "torchssl"] = _setting(
         "fullmatch", "the FullMatch authors' policy, or TorchSSL's stronger one"
+    )
+    crop_fraction: float = _setting(
+        1.0,
+        "images are squashed to image_size over this, then cropped",
+        low=0.25,
+        high=1,
     )
     crop_padding: int = _setting(4, "pixels of margin for the random crop", high=4096)
     flip: bool = _setting(True, "mirror half of the images")
@@ -77,7 +83,7 @@ class Config:
     eml_form: Literal["bce", "ce"] = _setting("bce", "EML's kind of cross-entropy")
 
     # Network and optimizer.
-    model: str = _setting("wrn-28-2", "a WideResNet, as wrn-DEPTH-WIDTH")
+    model: str = _setting("wrn-28-2", "wrn-DEPTH-WIDTH, resnet-18 or resnet-50")
     precision: Literal["auto", "float32", "bfloat16"] = _setting(
         "auto", "of the training passes; auto is bfloat16 on accelerators"
     )
@@ -92,6 +98,20 @@ class Config:
     weight_decay: float = _setting(5e-4, "L2 decay of the kernels")
     average_decay: float = _setting(0.999, "of the averaged weights", high=1)
     batch_norm_decay: float = _setting(0.999, "of batch norm's statistics", high=1)
+
+    # Speed and memory. None of these changes the experiment.
+    feed: Literal["auto", "resident", "streaming"] = _setting(
+        "auto", "auto keeps up to 3 GiB of pixels on each device", may_change=True
+    )
+    augment_on: Literal["auto", "host", "device"] = _setting(
+        "auto", "for streaming; auto is the device on GPUs only", may_change=True
+    )
+    reader_threads: int | None = _setting(
+        None, "for streaming; none is one per core", low=1, high=4096, may_change=True
+    )
+    rematerialize: bool = _setting(
+        False, "save memory by computing activations twice", may_change=True
+    )
 
     # Bookkeeping.
     log_every: int = _setting(512, "steps between log lines", low=1, may_change=True)

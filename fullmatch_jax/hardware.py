@@ -1,18 +1,34 @@
-"""Finds this machine's accelerator without JAX. run.sh runs it before installing."""
+"""Finds this machine's hardware without JAX. run.sh runs it before installing."""
 
+import os
 import subprocess
 from pathlib import Path
 
 _GOOGLE = "0x1ae0"
 _TPU_CHIPS = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 
-def accelerator_extra(pci_devices: Path = Path("/sys/bus/pci/devices")) -> str | None:
+def num_cores() -> int:
+    """Counts the cores that this process may use."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def has_tpu(pci_devices: Path = _PCI_DEVICES) -> bool:
+    """Says whether this machine has TPU chips."""
+    return any(
+        vendor.read_text().strip() == _GOOGLE
+        and vendor.with_name("device").read_text().strip() in _TPU_CHIPS
+        for vendor in pci_devices.glob("*/vendor")
+    )
+
+
+def accelerator_extra(pci_devices: Path = _PCI_DEVICES) -> str | None:
     """Returns the package's extra for this machine: tpu, cuda, cuda12 or None."""
-    for vendor in pci_devices.glob("*/vendor"):
-        chip = vendor.with_name("device").read_text().strip()
-        if vendor.read_text().strip() == _GOOGLE and chip in _TPU_CHIPS:
-            return "tpu"
+    if has_tpu(pci_devices):
+        return "tpu"
     query = "--query-gpu=driver_version,compute_cap"
     try:
         answer = subprocess.check_output(

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from fullmatch_jax.augment import Augmenter
 from fullmatch_jax.data import sampling, subset
-from fullmatch_jax.data.sources import absolute_path
 from fullmatch_jax.errors import InputError
+from fullmatch_jax.files import absolute_path
 
 shuffle = jax.jit(sampling.shuffle, static_argnums=2)
 NAMES = tuple("abcdefghij")
@@ -40,7 +40,7 @@ def test_batches_of_data_sorted_by_class_are_well_mixed():
 
 def test_views_are_drawn_independently_and_shares_make_up_the_batch():
     sampler = sampling.Sampler(4, 8, ("weak", "strong"), Augmenter())
-    pool = sampling.Pool(jax.random.key(0), np.arange(20) % 3, np.array([5, 7, 9]))
+    pool = sampling.Pool(0, np.arange(20) % 3, np.array([5, 7, 9]))
     draw = jax.jit(sampler.draw, static_argnums=3)
     whole = draw(pool, 3)
     halves = jax.tree.map(
@@ -52,7 +52,7 @@ def test_views_are_drawn_independently_and_shares_make_up_the_batch():
 
     image = np.random.default_rng(0).integers(0, 256, (1, 32, 32, 3), np.uint8)
     batch = jax.jit(sampler.augment)(
-        pool.key, whole, (image.repeat(4, 0), image.repeat(8, 0))
+        pool.seed, whole, (image.repeat(4, 0), image.repeat(8, 0))
     )
     made = np.concatenate([batch.labeled, *batch.views.values()])
     assert len(np.unique(made, axis=0)) >= 18

@@ -16,7 +16,7 @@ IMAGES, LABELS = helpers.stripes(60)
 
 
 def pixels_of(split, shape=(8, 8, 3)):
-    return images.load_images(split.images, len(split.labels), shape)
+    return images.load_images(split.images, range(len(split.labels)), shape)
 
 
 def test_digits_are_split_without_overlap():

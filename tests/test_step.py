@@ -10,7 +10,14 @@ from jax.sharding import Mesh
 from fullmatch_jax.config import as_config
 from fullmatch_jax.data.dataset import Split
 from fullmatch_jax.data.sampling import Pool
-from fullmatch_jax.training import devices, dispatch, evaluation, experiment, step
+from fullmatch_jax.training import (
+    devices,
+    dispatch,
+    evaluation,
+    experiment,
+    feeds,
+    step,
+)
 from tests import helpers
 
 IMAGES, LABELS = helpers.stripes(60)
@@ -22,10 +29,10 @@ def prepare(num_devices, **changes):
     mesh = Mesh(jax.devices()[:num_devices], ("batch",))
     learner = experiment.create_learner(config, 3, 60, 3, mesh)
     sampler = experiment.create_sampler(config, learner.method.views)
-    state = jax.jit(learner.init)(jax.random.key(0))
-    data = Pool(jax.random.key(1), LABELS, np.arange(12)), IMAGES.reshape(60, -1)
+    state = jax.jit(learner.init)(0)
+    data = Pool(1, LABELS, np.arange(12)), IMAGES.reshape(60, -1)
     state, data = jax.device_put((state, data), devices.replicated(mesh))
-    return mesh, dispatch.resident_step(learner, sampler, mesh), state, data
+    return mesh, feeds.resident_step(learner, sampler, (8, 8, 3), mesh), state, data
 
 
 def assert_close(actual, expected):
@@ -100,16 +107,17 @@ class TopRow:
 
 
 @pytest.mark.parametrize(("num_devices", "per_device"), [(1, 100), (4, 2)])
-def test_evaluation_counts_every_image_once(num_devices, per_device):
+@pytest.mark.parametrize("keep", [True, False])
+def test_evaluation_counts_every_image_once(num_devices, per_device, keep):
     images, labels = IMAGES[:23], np.arange(23) % 8
     mesh = Mesh(jax.devices()[:num_devices], ("batch",))
     splits = {
         "test": Split(images, labels, ""),
         "val": Split(images[:1], labels[:1], ""),
     }
-    scores = evaluation.create_evaluator(TopRow(), splits, (8, 8, 3), mesh, per_device)(
-        {}, {}
-    )
+    scores = evaluation.create_evaluator(
+        TopRow(), splits, (8, 8, 3), mesh, per_device, keep
+    )({}, {})
 
     logits = TopRow().apply({}, images)
     hits = np.argsort(-logits, kind="stable") == labels[:, None]

@@ -1,15 +1,15 @@
 """Datasets that are folders of image files, as SPLIT/CLASS/IMAGE."""
 
 import dataclasses
-import os
 import re
 import unicodedata
 import zlib
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from fullmatch_jax import files
 from fullmatch_jax.data.dataset import UNLABELED, Dataset, Split, fingerprint
 from fullmatch_jax.errors import InputError
 
@@ -18,6 +18,7 @@ _IMAGE_NAME = re.compile(
     r"\.(avif|bmp|gif|hei[cf]|jfif|jpe|jpe?g|p[gp]m|png|tiff?|webp)$", re.IGNORECASE
 )
 _UNLABELED_FOLDERS = ("unlabeled", "unlabelled")
+_FINGERPRINT_FILES = 2048
 _FINGERPRINT_BYTES = 2**28
 
 
@@ -28,82 +29,90 @@ class ImageFiles:
     paths: Sequence[str]
 
     def read(self, index: int) -> bytes:
-        return Path(self.paths[index]).read_bytes()
+        return files.read(self.paths[index])
 
     def name(self, index: int) -> str:
         return self.paths[index]
 
 
-def load_folder(root: Path) -> Dataset:
+class _Image(NamedTuple):
+    path: str
+    size: int
+    class_name: str | None
+
+
+def load_folder(root: files.PathLike) -> Dataset:
     """Lists `train/`, `test/` and, if they exist, `val/` and `unlabeled/`."""
+    try:
+        folders = {entry.name: entry for entry in _entries(root) if entry.is_folder}
+    except FileNotFoundError:
+        folders = {}
     for name in ("train", "test"):
-        if not (root / name).is_dir():
+        if name not in folders:
             raise InputError(
-                f"There is no folder {root / name}. "
+                f"There is no folder {root}/{name}. "
                 "The images go in train/CLASS/ and test/CLASS/."
             )
-    train = _list_classes(root / "train")
-    for entry in _entries(root):
-        if entry.name.lower() in _UNLABELED_FOLDERS:
-            train += [(path, None) for path in _find_images(entry)]
-    class_names = sorted({name for _, name in train if name is not None})
-    if len(class_names) < 2:
+    train = _list_classes(folders["train"])
+    for name, entry in folders.items():
+        if name.lower() in _UNLABELED_FOLDERS:
+            train += _find_images(entry, None)
+    known = {image.class_name for image in train if image.class_name is not None}
+    if len(known) < 2:
         raise InputError(
-            f"{root / 'train'} needs at least two class folders with images in them, "
-            f"but has {len(class_names)}."
+            f"{root}/train needs at least two class folders with images in them, "
+            f"but has {len(known)}."
         )
 
-    held_out = {}
-    for name in ["test"] + ["val"] * (root / "val").is_dir():
-        files = _list_classes(root / name)
-        if not files:
-            raise InputError(f"There are no images in {root / name}.")
-        known = set(class_names)
-        for path, class_name in files:
-            if class_name not in known:
-                raise InputError(f"{path} is not in a class that {root / 'train'} has.")
-        held_out[name] = _split(files, class_names)
-    return Dataset(tuple(class_names), 3, _split(train, class_names), held_out)
+    class_names, held_out = tuple(sorted(known)), {}
+    for name in ["test"] + ["val"] * ("val" in folders):
+        images = _list_classes(folders[name])
+        if not images:
+            raise InputError(f"There are no images in {root}/{name}.")
+        for image in images:
+            if image.class_name not in known:
+                raise InputError(
+                    f"{image.path} is not in a class that {root}/train has."
+                )
+        held_out[name] = _split(images, class_names)
+    return Dataset(class_names, 3, _split(train, class_names), held_out)
 
 
-def _list_classes(folder: Path) -> list[tuple[str, str | None]]:
-    """Returns each image's path and class, which is None outside a class folder."""
-    files: list[tuple[str, str | None]] = []
-    for entry in _entries(folder):
-        is_class = entry.is_dir() and entry.name.lower() not in _UNLABELED_FOLDERS
-        name = _portable_name(entry) if is_class else None
-        files += [(path, name) for path in _find_images(entry)]
-    return files
+def _list_classes(folder: files.Entry) -> list[_Image]:
+    """Lists a split's images. Those outside a class folder have no class."""
+    images: list[_Image] = []
+    for entry in _entries(folder.path):
+        is_class = entry.is_folder and entry.name.lower() not in _UNLABELED_FOLDERS
+        images += _find_images(entry, _portable_name(entry) if is_class else None)
+    return images
 
 
-def _find_images(entry: os.DirEntry[str]) -> Iterator[str]:
-    if entry.is_dir():
+def _find_images(entry: files.Entry, class_name: str | None) -> Iterator[_Image]:
+    if entry.is_folder:
         for child in _entries(entry.path):
-            yield from _find_images(child)
+            yield from _find_images(child, class_name)
     elif _IMAGE_NAME.search(entry.name):
-        yield entry.path
+        yield _Image(entry.path, entry.size, class_name)
 
 
-def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
+def _entries(folder: files.PathLike) -> list[files.Entry]:
     """Lists a folder in order, without what file managers and archivers leave there."""
-    with os.scandir(folder) as entries:
-        visible = [
-            e for e in entries if not e.name.startswith((".", "__MACOSX", "@eaDir"))
-        ]
+    litter = (".", "__MACOSX", "@eaDir")
+    visible = [e for e in files.list_folder(folder) if not e.name.startswith(litter)]
     return sorted(visible, key=_portable_name)
 
 
-def _portable_name(entry: os.DirEntry[str]) -> str:
+def _portable_name(entry: files.Entry) -> str:
     # macOS stores an accented letter as two characters, and other systems as one.
     return unicodedata.normalize("NFC", entry.name)
 
 
-def _split(files: list[tuple[str, str | None]], class_names: list[str]) -> Split:
+def _split(images: list[_Image], class_names: Sequence[str]) -> Split:
     indices = {None: UNLABELED} | {name: i for i, name in enumerate(class_names)}
-    labels = np.array([indices[name] for _, name in files], np.int32)
-    images = ImageFiles([path for path, _ in files])
-    sizes = np.array([os.stat(path).st_size for path in images.paths], np.int64)  # noqa: PTH116
+    labels = np.array([indices[image.class_name] for image in images], np.int32)
+    paths = [image.path for image in images]
+    sizes = np.array([image.size for image in images], np.int64)
     # A large folder would take too long to read at each start, so it is sampled.
-    stride = 1 + sizes.sum() // _FINGERPRINT_BYTES
-    checksums = [zlib.crc32(images.read(i)) for i in range(0, len(files), stride)]
-    return Split(images, labels, fingerprint(labels, sizes, np.array(checksums)))
+    stride = 1 + max(len(paths) // _FINGERPRINT_FILES, sum(sizes) // _FINGERPRINT_BYTES)
+    checksums = np.array([zlib.crc32(files.read(path)) for path in paths[::stride]])
+    return Split(ImageFiles(paths), labels, fingerprint(labels, sizes, checksums))

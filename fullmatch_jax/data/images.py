@@ -1,32 +1,34 @@
 """Turns a split's images into uint8 arrays of one size."""
 
 import io
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from PIL import Image, ImageOps
 
+from fullmatch_jax import hardware
 from fullmatch_jax.data.dataset import EncodedImages
 from fullmatch_jax.errors import InputError
 
 Shape = tuple[int, int, int]  # Height, width, channels.
 
+_TASK_IMAGES = 16
+
 
 def load_images(
-    images: np.ndarray | EncodedImages, count: int, shape: Shape
+    images: np.ndarray | EncodedImages, rows: range, shape: Shape
 ) -> np.ndarray:
-    """Returns all `count` images as `[count, *shape]`, decoding on every core."""
+    """Returns consecutive images as `[len(rows), *shape]`, decoding on every core."""
     if isinstance(images, np.ndarray) and images.shape[1:] == shape:
-        return images
-    pixels = np.empty((count, *shape), np.uint8)
+        return images[rows.start : rows.stop]
+    pixels = np.empty((len(rows), *shape), np.uint8)
 
     def fill(start: int) -> None:
-        for index in range(start, min(start + 256, count)):
-            pixels[index] = load_image(images, index, shape)
+        for i, index in enumerate(rows[start : start + _TASK_IMAGES], start):
+            pixels[i] = load_image(images, index, shape)
 
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
-        list(pool.map(fill, range(0, count, 256)))
+    with ThreadPoolExecutor(hardware.num_cores()) as pool:
+        list(pool.map(fill, range(0, len(rows), _TASK_IMAGES)))
     return pixels
 
 

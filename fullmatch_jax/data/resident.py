@@ -18,7 +18,7 @@ def resident_batch(
         sampler: Chooses and augments.
         shape: An image's height, width and channels.
         mesh: The devices, on one axis.
-        pool: The labels and the key.
+        pool: The labels and the seed.
         pixels: uint8 `[images, height * width * channels]`. Flat rows keep an
             accelerator from padding the three channels or laying images out across.
         step: An integer scalar.
@@ -28,7 +28,7 @@ def resident_batch(
     def make_share(pool: Pool, pixels: Array, step: Array) -> Batch:
         draws = sampler.draw(pool, step, lax.axis_index(axis), mesh.size)
         labeled, unlabeled = (pixels[d.indices].reshape(-1, *shape) for d in draws)
-        return sampler.augment(pool.key, draws, (labeled, unlabeled))
+        return sampler.augment(pool.seed, draws, (labeled, unlabeled))
 
     return jax.shard_map(
         make_share,

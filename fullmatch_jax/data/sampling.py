@@ -6,7 +6,7 @@ host can make any part of any batch with no state.
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,16 +18,16 @@ from fullmatch_jax.methods.interface import Batch
 
 # Two images take the same path through every round with a chance of 2^-32.
 _SHUFFLE_ROUNDS = 32
-# Each use of the key folds in its place here. Only append, or stored runs change.
+# Each use of the seed folds in its place here. Only append, or stored runs change.
 _PURPOSES = ("labeled order", "unlabeled order", "labeled", "weak", "strong")
 
 
 class Pool(NamedTuple):
     """What batches are drawn from, apart from the pixels."""
 
-    key: Array
-    labels: Array  # [images], or -1. All of the images serve as unlabeled ones.
-    labeled_indices: Array  # [labeled images]
+    seed: Any  # An integer scalar.
+    labels: Any  # [images], or -1. All of the images serve as unlabeled ones.
+    labeled_indices: Any  # [labeled images]
 
 
 class Draw(NamedTuple):
@@ -63,7 +63,7 @@ class Sampler:
             rows = count // num_shares
             start = jnp.uint32(step) * count + jnp.uint32(share) * rows
             positions = start + jnp.arange(rows, dtype=jnp.uint32)
-            return positions, shuffle(_key_for(pool.key, purpose), positions, size)
+            return positions, shuffle(_key_for(pool.seed, purpose), positions, size)
 
         positions, slots = choose(
             self.num_labeled, "labeled order", len(pool.labeled_indices)
@@ -76,13 +76,13 @@ class Sampler:
         return labeled, Draw(positions, indices, pool.labels[indices])
 
     def augment(
-        self, key: Array, draws: tuple[Draw, Draw], images: tuple[Array, Array]
+        self, seed: ArrayLike, draws: tuple[Draw, Draw], images: tuple[Array, Array]
     ) -> Batch:
         """Makes a batch from `draw`'s result and the uint8 images that it chose."""
 
         def make(view: str, purpose: str, draw: Draw, images: Array) -> Array:
             fold_in = jax.vmap(jax.random.fold_in, in_axes=(None, 0))
-            keys = fold_in(_key_for(key, purpose), draw.positions)
+            keys = fold_in(_key_for(seed, purpose), draw.positions)
             return map_images(getattr(self.augmenter, view), keys, images)
 
         labeled, unlabeled = draws
@@ -122,5 +122,5 @@ def _hash(x: Array) -> Array:
     return x ^ (x >> 16)
 
 
-def _key_for(key: Array, purpose: str) -> Array:
-    return jax.random.fold_in(key, _PURPOSES.index(purpose))
+def _key_for(seed: ArrayLike, purpose: str) -> Array:
+    return jax.random.fold_in(jax.random.key(seed), _PURPOSES.index(purpose))

@@ -67,7 +67,7 @@ def load_labeled(
         )
     counts = np.bincount(labels[indices], minlength=len(class_names))
     if counts.min() != counts.max():
-        fewest, most = (class_names[i] for i in counts.argsort()[[0, -1]])
+        fewest, most = (class_names[int(i)] for i in (counts.argmin(), counts.argmax()))
         raise InputError(
             f"{path} does not fit this data: it picks {counts.min()} images of class "
             f"{fewest!r} and {counts.max()} of class {most!r}. It was probably made "

@@ -1,7 +1,9 @@
 """The devices that a run uses, and how arrays lie on them."""
 
+import collections
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +17,10 @@ from fullmatch_jax.errors import InputError
 
 def create_mesh() -> Mesh:
     """Puts every device on one axis, over which batches are split."""
-    devices = jax.devices()
+    # In this order, each host's share of a batch is one run of rows.
+    devices = sorted(jax.devices(), key=lambda device: device.process_index)
+    if len(set(collections.Counter(d.process_index for d in devices).values())) > 1:
+        raise InputError("Every host must have the same number of devices.")
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     asked_for_cpu = hidden or str(jax.config.jax_platforms).startswith("cpu")  # type: ignore[attr-defined]
     on_cpu_unasked = devices[0].platform == "cpu" and not asked_for_cpu
@@ -30,7 +35,8 @@ def create_mesh() -> Mesh:
 
 def describe(mesh: Mesh) -> str:
     """Returns text such as "8 x NVIDIA H100"."""
-    return f"{mesh.size} x {mesh.devices[0].device_kind}"
+    hosts = f" on {jax.process_count()} hosts" * (jax.process_count() > 1)
+    return f"{mesh.size} x {mesh.devices[0].device_kind}{hosts}"
 
 
 def replicated(mesh: Mesh) -> NamedSharding:
@@ -41,6 +47,16 @@ def replicated(mesh: Mesh) -> NamedSharding:
 def sharded(mesh: Mesh) -> NamedSharding:
     """Returns the sharding that splits the first axis over the devices."""
     return NamedSharding(mesh, PartitionSpec(*mesh.axis_names))
+
+
+def replicate(arrays: Any, mesh: Mesh) -> Any:
+    """Copies a tree of arrays, which every host has, to every device."""
+    return jax.make_array_from_process_local_data(replicated(mesh), arrays)
+
+
+def shard(share: Any, mesh: Mesh) -> Any:
+    """Makes a batch, split over the devices, from each host's share of its rows."""
+    return jax.make_array_from_process_local_data(sharded(mesh), share)
 
 
 def join_per_device(batches: Sequence[Array], num_devices: int) -> Array:

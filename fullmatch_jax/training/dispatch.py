@@ -1,4 +1,4 @@
-"""Compiles the step together with a feed, and runs it many steps at a time."""
+"""Compiles the step, and runs it many steps at a time."""
 
 from collections.abc import Callable, Iterator
 from itertools import islice, repeat
@@ -10,11 +10,9 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from fullmatch_jax.data.resident import resident_batch
-from fullmatch_jax.data.sampling import Pool, Sampler
 from fullmatch_jax.methods.interface import Metrics
 from fullmatch_jax.training import devices
-from fullmatch_jax.training.step import Learner, TrainState
+from fullmatch_jax.training.step import TrainState
 
 MAX_STEPS = 256
 
@@ -26,22 +24,8 @@ Step = Callable[[TrainState, Any], Outcome]
 Advance = Callable[[TrainState, int], Outcome]
 
 
-def resident_step(learner: Learner, sampler: Sampler, mesh: Mesh) -> Step:
-    """Returns the step that draws its own batch from `(pool, pixels)`."""
-
-    def step(state: TrainState, data: tuple[Pool, Array]) -> Outcome:
-        batch = resident_batch(sampler, learner.image_shape, mesh, *data, state.step)
-        return learner.step(state, batch)
-
-    return step
-
-
-def resident_advance(
-    step: Step, mesh: Mesh, state: TrainState, pool: Pool, images: np.ndarray
-) -> Advance:
-    """Moves the data to the devices and compiles `resident_step`."""
-    pixels = images.reshape(len(images), -1)
-    data = jax.device_put((pool, pixels), devices.replicated(mesh))
+def repeatedly(step: Step, mesh: Mesh, state: TrainState, data: Any) -> Advance:
+    """Compiles a step that is always given the same `data`."""
     # Inside a loop, XLA's CPU backend runs a convolution's gradient many times slower.
     if mesh.devices[0].platform == "cpu":
         return step_by_step(compile_step(step, mesh, state, data), repeat(data))

@@ -1,7 +1,7 @@
 """Scores a model on held-out images, counting each exactly once."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import flax.linen as nn
@@ -18,6 +18,7 @@ from fullmatch_jax.data.images import Shape, load_images
 from fullmatch_jax.training import devices
 
 Scores = dict[str, float]
+Share = tuple[np.ndarray, np.ndarray]  # One host's images and labels of a batch.
 
 
 def create_evaluator(
@@ -26,33 +27,40 @@ def create_evaluator(
     shape: Shape,
     mesh: Mesh,
     images_per_device: int,
+    keep_decoded: bool,
 ) -> Callable[[Any, Any], Scores]:
-    """Decodes `splits`, and returns a function of weights and batch statistics.
+    """Returns a function of weights and batch statistics, for all hosts to call.
 
     That gives `top1` and `top5` in percent and `test_loss` for the test split, and
-    `val_top1`, `val_top5` and `val_loss` for a validation split.
+    `val_top1`, `val_top5` and `val_loss` for a validation split. With `keep_decoded`
+    the images are decoded now and once, and otherwise a batch at a time in each call.
     """
-    images = {
-        name: load_images(split.images, len(split.labels), shape)
-        for name, split in splits.items()
-    }
     largest = max(len(split.labels) for split in splits.values())
-    batch_size = mesh.size * min(images_per_device, -(-largest // mesh.size))
+    # Equal batches leave the least padding.
+    num_batches = -(-largest // (mesh.size * images_per_device))
+    batch_size = mesh.size * -(-largest // (mesh.size * num_batches))
+    kept = {
+        name: list(_shares(split, shape, batch_size))
+        for name, split in splits.items()
+        if keep_decoded
+    }
     count = jax.jit(
         functools.partial(_count, model), out_shardings=devices.replicated(mesh)
     )
+
+    def totals(variables: Any, shares: Iterable[Share]) -> list[float]:
+        sums: list[Array] = []
+        for share in shares:
+            jax.block_until_ready(sums[-2:-1])  # Or batches would pile up in memory.
+            sums.append(count(variables, *devices.shard(share, mesh)))
+        return np.sum(jax.device_get(sums), axis=0, dtype=float).tolist()
 
     def evaluate(params: Any, batch_stats: Any) -> Scores:
         variables = {"params": params, "batch_stats": batch_stats}
         scores = {}
         for name, split in splits.items():
-            sums = [
-                count(variables, *jax.device_put(batch, devices.sharded(mesh)))
-                for batch in _padded_batches(images[name], split.labels, batch_size)
-            ]
-            top1, top5, loss = np.sum(
-                jax.device_get(sums), axis=0, dtype=float
-            ).tolist()
+            shares = kept.get(name) or _shares(split, shape, batch_size)
+            top1, top5, loss = totals(variables, shares)
             prefix, total = "" if name == "test" else f"{name}_", len(split.labels)
             scores[f"{prefix}top1"] = 100 * top1 / total
             scores[f"{prefix}top5"] = 100 * top5 / total
@@ -71,10 +79,16 @@ def _count(model: nn.Module, variables: Any, images: Array, labels: Array) -> Ar
     return jnp.stack([rank == 1, rank <= 5, loss]).sum(axis=1, where=real)
 
 
-def _padded_batches(
-    images: np.ndarray, labels: np.ndarray, batch_size: int
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    for start in range(0, len(labels), batch_size):
-        rows = start + np.arange(batch_size)
-        indices = np.minimum(rows, len(labels) - 1)
-        yield images[indices], np.where(rows == indices, labels[indices], UNLABELED)
+def _shares(split: Split, shape: Shape, batch_size: int) -> Iterator[Share]:
+    """Decodes this host's share of each batch. The last is padded without labels."""
+    size, count = batch_size // jax.process_count(), len(split.labels)
+    for start in range(0, count, batch_size):
+        first = start + jax.process_index() * size
+        rows = range(count)[first : first + size]
+        padding = size - len(rows)
+        images = load_images(split.images, rows, shape)
+        labels = split.labels[first : first + size]
+        yield (
+            np.pad(images, [(0, padding), (0, 0), (0, 0), (0, 0)]),
+            np.pad(labels, (0, padding), constant_values=UNLABELED),
+        )

@@ -10,13 +10,12 @@ import numpy as np
 import optax
 from jax.sharding import Mesh
 
-from fullmatch_jax import augment, methods, models
+from fullmatch_jax import augment, files, methods, models
 from fullmatch_jax.config import Config
 from fullmatch_jax.data import sources, subset
 from fullmatch_jax.data.dataset import Dataset, fingerprint
 from fullmatch_jax.data.images import Shape
 from fullmatch_jax.data.sampling import Sampler
-from fullmatch_jax.errors import InputError
 from fullmatch_jax.training.step import Learner
 
 
@@ -43,7 +42,7 @@ def split_fingerprints(dataset: Dataset) -> dict[str, str]:
 def with_absolute_paths(config: Config) -> Config:
     """Returns the same experiment, named so that it holds in any working directory."""
     paths: dict[str, Any] = {
-        name: str(sources.absolute_path(path))
+        name: str(files.absolute_path(path))
         for name in ("data_dir", "labeled_indices")
         if (path := getattr(config, name))
     }
@@ -56,7 +55,7 @@ def load_data(config: Config) -> Data:
     dataset = sources.load_dataset(config.dataset, config.data_dir)
     arguments = (dataset.train.labels, dataset.class_names, config.num_labels)
     if config.labeled_indices:
-        path = sources.absolute_path(config.labeled_indices)
+        path = files.absolute_path(config.labeled_indices)
         return Data(dataset, subset.load_labeled(path, *arguments))
     return Data(dataset, subset.choose_labeled(*arguments, config.seed))
 
@@ -66,11 +65,17 @@ def image_shape(config: Config, num_channels: int) -> Shape:
     return (config.image_size, config.image_size, num_channels)
 
 
+def source_shape(config: Config, num_channels: int) -> Shape:
+    """Returns the shape of a training image before it is cropped."""
+    side = round(config.image_size / config.crop_fraction)
+    return (side, side, num_channels)
+
+
 def create_model(
     config: Config, num_classes: int, dtype: Any = jnp.float32
 ) -> models.Classifier:
     """Builds the network."""
-    backbone = models.create_backbone(config.model, dtype)
+    backbone = models.create_backbone(config.model, dtype, config.rematerialize)
     return models.Classifier(backbone, num_classes, config.mean, config.std)
 
 
@@ -78,11 +83,6 @@ def create_learner(
     config: Config, num_classes: int, num_images: int, num_channels: int, mesh: Mesh
 ) -> Learner:
     """Builds the model, the method and the optimizer, for the devices of `mesh`."""
-    if config.batch_size % mesh.size:
-        raise InputError(
-            f"batch_size={config.batch_size} cannot be shared equally by {mesh.size} "
-            f"devices. Use a multiple of {mesh.size}, or fewer devices."
-        )
     precision = config.precision
     if precision == "auto":
         precision = "float32" if mesh.devices[0].platform == "cpu" else "bfloat16"

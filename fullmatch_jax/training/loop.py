@@ -13,7 +13,7 @@ import tqdm
 
 from fullmatch_jax.config import Config
 from fullmatch_jax.errors import DivergenceError
-from fullmatch_jax.training import dispatch, metrics, signals
+from fullmatch_jax.training import dispatch, hosts, metrics, signals
 from fullmatch_jax.training.checkpoints import Checkpoints
 from fullmatch_jax.training.evaluation import Scores
 from fullmatch_jax.training.step import TrainState
@@ -28,9 +28,12 @@ def run_loop(
     advance: dispatch.Advance,
     evaluate: Callable[[Any, Any], Scores],
     checkpoints: Checkpoints,
-    log: metrics.MetricsLog,
+    log: metrics.MetricsLog | None,
 ) -> None:
-    """Trains from `state` to the last step, which is always evaluated and saved."""
+    """Trains from `state` to the last step, which is always evaluated and saved.
+
+    All hosts must call this, and only the first with a `log`.
+    """
     step, count, pending = int(state.step), 1, []
     intervals = (config.log_every, config.eval_every, config.checkpoint_every)
 
@@ -48,10 +51,10 @@ def run_loop(
             step += count
             pending.append(history)
             bar.update(count)
-            count = _steps_per_dispatch((now - start) / count)
+            count, stop_signal = _agree((now - start) / count, received)
 
             last = step == config.num_steps
-            stop_signal = received[0] if received and not last else None
+            stop_signal = 0 if last else stop_signal
             saves = last or bool(stop_signal) or step % config.checkpoint_every == 0
             evaluates = last or step % config.eval_every == 0
             # With a line at each checkpoint, a resume loses no half-filled average.
@@ -63,8 +66,11 @@ def run_loop(
                     values |= evaluate(state.averaged_params, state.batch_stats)
                 if not (all(map(math.isfinite, values.values())) and _is_finite(state)):
                     raise _divergence("model", step, checkpoints)
-                log.write(step, values)
-                _show(bar, step, values)
+                if log:
+                    log.write(step, values)
+                    _show(bar, step, values)
+                    if saves or evaluates:
+                        log.publish()
             if saves:
                 checkpoints.save(step, state)
             if stop_signal:
@@ -74,8 +80,11 @@ def run_loop(
         checkpoints.wait()
 
 
-def _steps_per_dispatch(seconds_per_step: float) -> int:
-    return max(1, min(int(_DISPATCH_SECONDS / seconds_per_step), dispatch.MAX_STEPS))
+def _agree(seconds_per_step: float, received: list[int]) -> tuple[int, int]:
+    """Returns, the same on all hosts, the next dispatch's steps and a signal or 0."""
+    count = max(1, min(int(_DISPATCH_SECONDS / seconds_per_step), dispatch.MAX_STEPS))
+    counts, numbers = zip(*hosts.gather([count, max(received, default=0)]), strict=True)
+    return min(counts), max(numbers)
 
 
 @jax.jit
@@ -99,6 +108,7 @@ def _progress_bar(step: int, num_steps: int) -> tqdm.tqdm:
         initial=step,
         total=num_steps,
         unit="step",
+        disable=not hosts.is_first(),
         dynamic_ncols=True,
         smoothing=0.05,
         mininterval=0.2 if sys.stderr.isatty() else 60,  # Spare a job's log file.

@@ -1,16 +1,20 @@
 """Averages the steps' metrics, and writes them to metrics.jsonl and TensorBoard."""
 
 import json
+import tempfile
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 import jax
 import numpy as np
 import tensorboardX
 from etils import epath
 
+from fullmatch_jax import files
 from fullmatch_jax.methods.interface import Metrics, Ratio
-from fullmatch_jax.training import run_folder
+
+_LINES = "metrics.jsonl"
 
 
 def summarize(dispatches: Sequence[Metrics]) -> dict[str, float]:
@@ -31,14 +35,21 @@ class MetricsLog:
     """A run's logs, cut back to `step`, the step from which it goes on."""
 
     def __init__(self, folder: epath.Path, step: int) -> None:
-        self._path = folder / "metrics.jsonl"
+        self._folder = folder
+        # A file in a bucket cannot grow, so those logs are written here and copied.
+        self._staging = (
+            tempfile.TemporaryDirectory() if files.in_bucket(folder) else None
+        )
+        self._local = Path(self._staging.name if self._staging else folder)
+
+        stored = (folder / _LINES).read_bytes() if (folder / _LINES).exists() else b""
         # What follows the last newline is empty, or a line that a kill cut short.
-        lines = self._path.read_bytes().split(b"\n")[:-1] if self._path.exists() else []
+        lines = stored.split(b"\n")[:-1]
         kept = [line + b"\n" for line in lines if json.loads(line)["step"] <= step]
-        run_folder.write_whole(self._path, b"".join(kept))
+        files.write_whole(epath.Path(self._local / _LINES), b"".join(kept))
         self.evaluations = [json.loads(line) for line in kept if b'"top1"' in line]
         self._events = tensorboardX.SummaryWriter(
-            str(folder / "tensorboard"),
+            str(self._local / "tensorboard"),
             purge_step=step + 1,
             # Its own names count whole seconds, so a quick resume could reuse one.
             filename_suffix=f".{time.time_ns()}",
@@ -48,7 +59,7 @@ class MetricsLog:
     def write(self, step: int, values: dict[str, float]) -> None:
         """Adds one line."""
         line = {"step": step, **values}
-        with self._path.open("a") as file:
+        with (self._local / _LINES).open("a") as file:
             file.write(json.dumps(line) + "\n")
         if "top1" in line:
             self.evaluations.append(line)
@@ -56,5 +67,16 @@ class MetricsLog:
             self._events.add_scalar(name, value, step)
         self._events.flush()
 
+    def publish(self) -> None:
+        """Brings the logs in a bucket up to date. Local ones always are."""
+        if self._staging:
+            for path in filter(Path.is_file, self._local.rglob("*")):
+                copy = self._folder / path.relative_to(self._local)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                copy.write_bytes(path.read_bytes())
+
     def close(self) -> None:
         self._events.close()
+        self.publish()
+        if self._staging:
+            self._staging.cleanup()

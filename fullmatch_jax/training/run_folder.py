@@ -4,18 +4,21 @@ import contextlib
 import dataclasses
 import fcntl
 import importlib.metadata
-import io
 import json
 import platform
 import re
+import uuid
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import numpy as np
 from etils import epath
 
+from fullmatch_jax import files
 from fullmatch_jax.config import SETTINGS, Config, as_config
 from fullmatch_jax.errors import InputError
+from fullmatch_jax.training import hosts
 
 FORMAT_VERSION = 1
 
@@ -46,7 +49,9 @@ class Record:
 
 def default_path(config: Config) -> str:
     """Returns `runs/DATASET-METHOD-LABELS-SEED`."""
-    dataset = epath.Path(config.dataset.split(":", 1)[-1]).name.removesuffix(".npz")
+    dataset = config.dataset.split(":", 1)[-1]
+    if not config.dataset.startswith("tfds:"):
+        dataset = epath.Path(dataset).name.removesuffix(".npz")
     dataset = re.sub(r"[^\w.-]+", "_", dataset)
     return f"runs/{dataset}-{config.method}-{config.num_labels or 'all'}-{config.seed}"
 
@@ -109,43 +114,69 @@ def check_data(folder: epath.Path, record: Record) -> None:
 def claim(
     folder: epath.Path, record: Record, labeled_indices: np.ndarray
 ) -> Iterator[None]:
-    """Locks the folder, and records the experiment unless it holds another."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with _lock(folder):
-        check_settings(folder, record.config)
-        if (folder / _RECORD).exists():
-            check_data(folder, record)
-        versions = {"python": platform.python_version()}
-        for name in _LIBRARIES:
-            with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-                versions[name] = importlib.metadata.version(name)
-        # The record comes first: it marks the folder as ours if the process is killed.
-        write_json(
-            folder / _RECORD,
-            {"format_version": FORMAT_VERSION, "versions": versions}
-            | dataclasses.asdict(record),
-        )
-        buffer = io.BytesIO()
-        np.save(buffer, labeled_indices)
-        write_whole(folder / "labeled_indices.npy", buffer.getvalue())
+    """Locks the folder, and records the experiment unless it holds another.
+
+    All hosts must call this, and the first one writes.
+    """
+    with contextlib.ExitStack() as stack:
+        with hosts.together():
+            if hosts.is_first():
+                folder.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(_lock(folder))
+                check_settings(folder, record.config)
+                if (folder / _RECORD).exists():
+                    check_data(folder, record)
+        if jax.process_count() > 1:
+            _check_shared(folder)
+        with hosts.together():
+            if hosts.is_first():
+                _write_record(folder, record, labeled_indices)
         yield
 
 
 def write_json(path: epath.Path, value: Any) -> None:
     """Writes a JSON file whole or not at all."""
-    write_whole(path, json.dumps(value, indent=2).encode() + b"\n")
+    files.write_whole(path, json.dumps(value, indent=2).encode() + b"\n")
 
 
-def write_whole(path: epath.Path, content: bytes) -> None:
-    """Writes a file whole or not at all."""
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_bytes(content)
-    partial.replace(path)
+def _write_record(
+    folder: epath.Path, record: Record, labeled_indices: np.ndarray
+) -> None:
+    versions = {"python": platform.python_version()}
+    for name in _LIBRARIES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    # The record comes first: it marks the folder as ours if the process is killed.
+    write_json(
+        folder / _RECORD,
+        {"format_version": FORMAT_VERSION, "versions": versions}
+        | dataclasses.asdict(record),
+    )
+    files.write_array(folder / "labeled_indices.npy", labeled_indices)
+
+
+def _check_shared(folder: epath.Path) -> None:
+    """Has every host look for a file that the first one has just written."""
+    token = folder / hosts.gather(f".{uuid.uuid4().hex}")[0]
+    with hosts.together():
+        if hosts.is_first():
+            token.write_bytes(b"")
+    seen = hosts.gather(token.exists())
+    if hosts.is_first():
+        token.unlink()
+    if not all(seen):
+        raise InputError(
+            f"Host {seen.index(False)} does not see the run folder of host 0. Give all "
+            "hosts one --workdir, on a shared file system or in a bucket."
+        )
 
 
 @contextlib.contextmanager
 def _lock(folder: epath.Path) -> Iterator[None]:
     """Holds a lock that the system releases when the process ends, however it ends."""
+    if files.in_bucket(folder):
+        yield
+        return
     with (folder / _LOCK).open("a") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

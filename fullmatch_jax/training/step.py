@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from fullmatch_jax.data.images import Shape
 from fullmatch_jax.methods.interface import Batch, Method, Metrics
@@ -51,9 +52,10 @@ class Learner:
     joint_pass: bool
     num_devices: int
 
-    def init(self, key: Array) -> TrainState:
+    def init(self, seed: ArrayLike) -> TrainState:
         """Returns the state before the first step."""
-        variables = self.model.init(key, jnp.zeros((1, *self.image_shape), jnp.uint8))
+        images = jnp.zeros((1, *self.image_shape), jnp.uint8)
+        variables = self.model.init(jax.random.key(seed), images)
         params = variables["params"]
         return TrainState(
             step=jnp.zeros((), jnp.int32),

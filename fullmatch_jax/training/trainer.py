@@ -7,19 +7,20 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
+from etils import epath
 from jax.sharding import Mesh
 
+from fullmatch_jax import files
 from fullmatch_jax.config import Config, ConfigLike, as_config
-from fullmatch_jax.data import images, sources
+from fullmatch_jax.data import sources
 from fullmatch_jax.data.dataset import Dataset
-from fullmatch_jax.data.sampling import Pool
 from fullmatch_jax.errors import InputError
 from fullmatch_jax.training import (
     devices,
-    dispatch,
     evaluation,
     experiment,
+    feeds,
+    hosts,
     loop,
     metrics,
     run_folder,
@@ -27,11 +28,16 @@ from fullmatch_jax.training import (
 from fullmatch_jax.training.checkpoints import Checkpoints
 from fullmatch_jax.training.step import Learner, TrainState
 
+# The settings in which the hosts of one job may differ.
+_HOST_SETTINGS = ("dataset", "data_dir", "labeled_indices", "reader_threads")
+
 
 def train(
     config: ConfigLike, workdir: str | os.PathLike[str] | None = None
 ) -> dict[str, Any]:
     """Trains a classifier, or resumes the run in `workdir`.
+
+    On several hosts, each calls `jax.distributed.initialize` and then this.
 
     Args:
         config: A `Config`, or a mapping with some of its settings.
@@ -47,57 +53,65 @@ def train(
         SystemExit: Likewise for SIGTERM.
     """
     config = experiment.with_absolute_paths(as_config(config))
-    folder = sources.absolute_path(workdir or run_folder.default_path(config))
-    run_folder.check_settings(folder, config)
+    folder = files.absolute_path(workdir or run_folder.default_path(config))
     mesh = devices.create_mesh()
-    data = experiment.load_data(config)
-    dataset = data.dataset
+    _check_settings(folder, config)
+    if config.batch_size % mesh.size:
+        raise InputError(
+            f"batch_size={config.batch_size} cannot be shared equally by {mesh.size} "
+            f"devices. Use a multiple of {mesh.size}, or fewer devices."
+        )
+    data = hosts.first_then_rest(lambda: experiment.load_data(config))
     record = run_folder.Record(
         config,
-        dataset.class_names,
-        dataset.num_channels,
-        len(dataset.train.labels),
+        data.dataset.class_names,
+        data.dataset.num_channels,
+        len(data.dataset.train.labels),
         data.fingerprints(),
     )
+    hosts.check_equal(record.fingerprints)
     learner = _create_learner(record, mesh)
     # Decoding comes before the claim, so that a bad image leaves no run folder behind.
-    pixels = images.load_images(
-        dataset.train.images, record.num_images, learner.image_shape
-    )
-    score = _create_evaluator(config, dataset, mesh)
+    with hosts.together():
+        feed = feeds.create_feed(config, data, learner, mesh)
+        resident = feeds.is_resident(config, data.dataset)
+        score = _create_evaluator(config, data.dataset, mesh, keep_decoded=resident)
 
-    with (
-        run_folder.claim(folder, record, data.labeled_indices),
-        Checkpoints(folder / "checkpoints", config.keep_checkpoints) as checkpoints,
-    ):
-        print(f"Run folder: {folder}\nDevices: {devices.describe(mesh)}")
-        print(
-            f"Training {config.model} with {config.method} at {config.image_size} px "
-            f"on {record.num_images} images in {len(record.class_names)} classes, "
-            f"{len(data.labeled_indices)} of them labeled",
-            flush=True,
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(run_folder.claim(folder, record, data.labeled_indices))
+        checkpoints = stack.enter_context(
+            Checkpoints(folder / "checkpoints", config.keep_checkpoints)
         )
-        init_key, data_key = jax.random.split(jax.random.key(config.seed))
-        if step := checkpoints.latest_step or 0:
-            print(f"Resuming from step {step}", flush=True)
+        _say(f"Run folder: {folder}\nDevices: {devices.describe(mesh)}")
+        _say(
+            f"Training {config.model} with {config.method} at {config.image_size} px "
+            f"on {record.num_images} {'resident' if resident else 'streamed'} images "
+            f"in {len(record.class_names)} classes, "
+            f"{len(data.labeled_indices)} of them labeled"
+        )
+        step = checkpoints.latest_step or 0
+        hosts.check_equal({"the latest checkpoint": step})
+        if step:
+            _say(f"Resuming from step {step}")
             state = _restore(learner, checkpoints, mesh)
         else:
-            state = _initialize(learner, init_key, mesh)
+            state = _initialize(learner, config.seed, mesh)
 
-        with contextlib.closing(metrics.MetricsLog(folder, step)) as log:
-            if step < config.num_steps:
-                tables = (dataset.train.labels, data.labeled_indices.astype(np.int32))
-                pool = Pool(data_key, *jax.device_put(tables))
-                sampler = experiment.create_sampler(config, learner.method.views)
-                one_step = dispatch.resident_step(learner, sampler, mesh)
-                advance = dispatch.resident_advance(one_step, mesh, state, pool, pixels)
-                del pixels
+        log = metrics.MetricsLog(folder, step) if hosts.is_first() else None
+        if log:
+            stack.callback(log.close)
+        if step < config.num_steps:
+            with feed(state) as advance:
                 loop.run_loop(config, state, advance, score, checkpoints, log)
-            elif not any(line["step"] == step for line in log.evaluations):
-                log.write(step, score(state.averaged_params, state.batch_stats))
-        result = _result(log.evaluations)
-        run_folder.write_json(folder / "result.json", result)
-    print(f"Top-1 accuracy after {result['step']} steps: {result['top1']:.2f}%")
+        elif hosts.gather(log and step not in [x["step"] for x in log.evaluations])[0]:
+            scores = score(state.averaged_params, state.batch_stats)
+            if log:
+                log.write(step, scores)
+        result = log and _result(log.evaluations)
+        if log:
+            run_folder.write_json(folder / "result.json", result)
+    result = hosts.gather(result)[0]
+    _say(f"Top-1 accuracy after {result['step']} steps: {result['top1']:.2f}%")
     return result
 
 
@@ -111,12 +125,14 @@ def evaluate(workdir: str | os.PathLike[str], **overrides: Any) -> dict[str, Any
     Returns:
         `step`, `top1`, `top5` and `test_loss`, and the like for a validation split.
     """
-    folder = sources.absolute_path(workdir)
+    folder = files.absolute_path(workdir)
     record = run_folder.read_record(folder)
     config = as_config(record.config, **overrides)
-    run_folder.check_settings(folder, config)
     mesh = devices.create_mesh()
-    dataset = sources.load_dataset(config.dataset, config.data_dir)
+    _check_settings(folder, config)
+    dataset = hosts.first_then_rest(
+        lambda: sources.load_dataset(config.dataset, config.data_dir)
+    )
     fingerprints = record.fingerprints | experiment.split_fingerprints(dataset)
     run_folder.check_data(
         folder, dataclasses.replace(record, fingerprints=fingerprints)
@@ -125,8 +141,21 @@ def evaluate(workdir: str | os.PathLike[str], **overrides: Any) -> dict[str, Any
         if checkpoints.latest_step is None:
             raise InputError(f"{folder} has no checkpoint yet.")
         state = _restore(_create_learner(record, mesh), checkpoints, mesh)
-    score = _create_evaluator(config, dataset, mesh)
+    score = _create_evaluator(config, dataset, mesh, keep_decoded=False)
     return {"step": int(state.step), **score(state.averaged_params, state.batch_stats)}
+
+
+def _check_settings(folder: epath.Path, config: Config) -> None:
+    settings = dataclasses.asdict(config)
+    hosts.check_equal({k: v for k, v in settings.items() if k not in _HOST_SETTINGS})
+    with hosts.together():
+        if hosts.is_first():
+            run_folder.check_settings(folder, config)
+
+
+def _say(text: str) -> None:
+    if hosts.is_first():
+        print(text, flush=True)
 
 
 def _create_learner(record: run_folder.Record, mesh: Mesh) -> Learner:
@@ -140,7 +169,7 @@ def _create_learner(record: run_folder.Record, mesh: Mesh) -> Learner:
 
 
 def _create_evaluator(
-    config: Config, dataset: Dataset, mesh: Mesh
+    config: Config, dataset: Dataset, mesh: Mesh, keep_decoded: bool
 ) -> Callable[[Any, Any], evaluation.Scores]:
     return evaluation.create_evaluator(
         experiment.create_model(config, len(dataset.class_names)),
@@ -148,21 +177,22 @@ def _create_evaluator(
         experiment.image_shape(config, dataset.num_channels),
         mesh,
         config.eval_batch_size,
+        keep_decoded,
     )
 
 
-def _initialize(learner: Learner, key: jax.Array, mesh: Mesh) -> TrainState:
+def _initialize(learner: Learner, seed: int, mesh: Mesh) -> TrainState:
     # It runs once, so optimizing it would take longer than it saves.
     quick = {"xla_backend_optimization_level": 0}
     sharding = devices.replicated(mesh)
-    return jax.jit(learner.init, out_shardings=sharding, compiler_options=quick)(key)
+    return jax.jit(learner.init, out_shardings=sharding, compiler_options=quick)(seed)
 
 
 def _restore(learner: Learner, checkpoints: Checkpoints, mesh: Mesh) -> TrainState:
     sharding = devices.replicated(mesh)
     target = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
-        jax.eval_shape(lambda: learner.init(jax.random.key(0))),
+        jax.eval_shape(learner.init, 0),
     )
     return checkpoints.restore(target)
 

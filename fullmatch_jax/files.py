@@ -1,0 +1,85 @@
+"""Paths and files, on a local disk or in a bucket."""
+
+import io
+import os
+import uuid
+from pathlib import Path
+from typing import NamedTuple
+
+import fsspec
+import numpy as np
+from etils import epath
+
+from fullmatch_jax.errors import InputError
+
+PathLike = str | os.PathLike[str]
+
+
+class Entry(NamedTuple):
+    """A file or folder in a listing."""
+
+    path: str
+    is_folder: bool
+    size: int
+    modified: str
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+
+def in_bucket(path: PathLike) -> bool:
+    """Says whether a path is a URL, such as gs://BUCKET/FOLDER."""
+    return "://" in str(path)
+
+
+def absolute_path(path: PathLike, start: PathLike = "") -> epath.Path:
+    """Resolves a local or bucket path, which if relative begins at `start`."""
+    if not in_bucket(path):
+        path = epath.Path(start or ".") / Path(path).expanduser()
+    if not in_bucket(path):
+        return epath.Path(Path(path).expanduser().resolve())
+    try:
+        fsspec.get_filesystem_class(str(path).partition("://")[0])
+    except (ImportError, ValueError) as error:
+        raise InputError(f"Cannot open {path}: {error}") from error
+    return epath.Path(path)
+
+
+def list_folder(folder: PathLike) -> list[Entry]:
+    """Lists a folder with its files' sizes, which epath would ask for one by one."""
+    prefix = str(folder).rstrip("/")
+    entries = []
+    for info in _system(prefix).ls(prefix, detail=True):
+        # A bucket may list the folder itself.
+        if not prefix.endswith(name := info["name"].rstrip("/")):
+            path = f"{prefix}/{name.rpartition('/')[2]}"
+            is_folder = info["type"] == "directory"
+            entries.append(Entry(path, is_folder, info["size"], str(info.get("mtime"))))
+    return entries
+
+
+def read(path: str, start: int | None = None, end: int | None = None) -> bytes:
+    """Reads a file or a part of it. In a bucket, epath would read megabytes ahead."""
+    return _system(path).cat_file(path, start=start, end=end)
+
+
+def write_whole(path: epath.Path, content: bytes) -> None:
+    """Writes a file whole or not at all."""
+    if in_bucket(path):
+        path.write_bytes(content)
+    else:
+        partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+        partial.write_bytes(content)
+        partial.replace(path)
+
+
+def write_array(path: epath.Path, array: np.ndarray) -> None:
+    """Writes a .npy file whole or not at all."""
+    buffer = io.BytesIO()
+    np.save(buffer, array)
+    write_whole(path, buffer.getvalue())
+
+
+def _system(path: str) -> fsspec.AbstractFileSystem:
+    return fsspec.filesystem(path.partition("://")[0] if in_bucket(path) else "file")
