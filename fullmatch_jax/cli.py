@@ -10,6 +10,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 import fullmatch_jax
 from fullmatch_jax import config
+from fullmatch_jax.cpu import memory
 from fullmatch_jax.errors import DivergenceError, InputError
 
 _OVERRIDE = "--config."
@@ -20,13 +21,18 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message}. See {self.prog} --help.")
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    """Runs a command line, by default the process's own."""
-    os.environ.setdefault(
-        "TF_ENABLE_ONEDNN_OPTS", "0"
-    )  # Unused, and it prints a notice.
+def run(*subcommand: str) -> None:
+    """Runs the process's own command line. This is the program's entry point."""
+    memory.restart_with_huge_pages()
+    # TensorFlow only moves data here, and it would print a notice about this.
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+    main([*subcommand, *sys.argv[1:]])
+
+
+def main(argv: Sequence[str]) -> None:
+    """Runs a command line, and reports a failure in one line."""
     try:
-        arguments, overrides = _split_overrides(sys.argv[1:] if argv is None else argv)
+        arguments, overrides = _split_overrides(argv)
         parser = _create_parser()
         options = parser.parse_args(arguments)
         from fullmatch_jax.training import hosts  # Late, so that --help is quick.
@@ -43,11 +49,17 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _train(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
     settings = config.load_config(options.config, **overrides)
+    fullmatch_jax.tune_process(settings)
     fullmatch_jax.train(settings, options.workdir)
 
 
 def _evaluate(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
-    print(json.dumps(fullmatch_jax.evaluate(options.workdir, **overrides), indent=2))
+    from fullmatch_jax.training import run_folder
+
+    # With the run's own devices, the scores repeat to the last digit.
+    fullmatch_jax.tune_process(run_folder.read_record(options.workdir).config)
+    scores = fullmatch_jax.evaluate(options.workdir, **overrides)
+    print(json.dumps(scores, indent=2))
 
 
 def _create_parser() -> argparse.ArgumentParser:

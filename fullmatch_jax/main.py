@@ -1,8 +1,6 @@
 """`python -m fullmatch_jax.main`, which is the same as `fullmatch train`."""
 
-import sys
-
 from fullmatch_jax import cli
 
 if __name__ == "__main__":
-    cli.main(["train", *sys.argv[1:]])
+    cli.run("train")

@@ -7,7 +7,9 @@ from fullmatch_jax.errors import InputError
 
 
 def classifier(name, num_classes=10, dtype="float32"):
-    return models.Classifier(models.create_backbone(name, dtype), num_classes)
+    return models.Classifier(
+        models.create_backbone(name, models.Layers(dtype)), num_classes
+    )
 
 
 @pytest.mark.parametrize(
@@ -52,4 +54,4 @@ def test_every_parameter_has_a_gradient_and_bfloat16_stays_close():
 @pytest.mark.parametrize("name", ["wrn-27-2", "wrn-4-1", "wrn-28-0", "vgg"])
 def test_refuses_unknown_models(name):
     with pytest.raises(InputError, match="Unknown model"):
-        models.create_backbone(name)
+        models.create_backbone(name, models.Layers())

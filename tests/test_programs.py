@@ -62,8 +62,9 @@ def moved_arrays(compiled):
 @pytest.mark.parametrize(
     ("platform", "feed"), [("tpu", "augmented"), ("cuda", "augmented in the step")]
 )
-def test_the_imagenet_step_lowers_for_64_accelerators(platform, feed):
-    config = load_config("imagenet", method="fullflex", precision="bfloat16")
+def test_the_imagenet_step_lowers_for_64_accelerators(platform, feed, monkeypatch):
+    monkeypatch.setattr(devices, "platform", lambda mesh: platform)
+    config = load_config("imagenet", method="fullflex")
     traced = trace(config, feed, AbstractMesh((64,), ("batch",)), 1000, 1_281_167)
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     assert "num_partitions = 64" in text and "256x56x56x256xbf16" in text

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import DTypeLike
 
 from fullmatch_jax.errors import InputError
+from fullmatch_jax.models.layers import Layers
 from fullmatch_jax.models.resnet import ResNet
 from fullmatch_jax.models.wide_resnet import WideResNet
 
@@ -41,23 +41,17 @@ class Classifier(nn.Module):
         return head(self.backbone(x, train))
 
 
-def create_backbone(
-    name: str, dtype: DTypeLike = jnp.float32, rematerialize: bool = False
-) -> nn.Module:
-    """Builds a backbone that computes in `dtype` and keeps float32 parameters.
-
-    With `rematerialize`, the backward pass keeps only each block's input and computes
-    the rest again.
-    """
+def create_backbone(name: str, layers: Layers) -> nn.Module:
+    """Builds a network by name."""
     if name in _RESNETS:
-        return ResNet(*_RESNETS[name], dtype, rematerialize)
+        return ResNet(*_RESNETS[name], layers)
     if match := re.fullmatch(r"wrn-(\d+)-(\d+(?:\.\d+)?)", name):
         depth, factor = int(match[1]), float(match[2])
         widths = tuple(round(16 * factor * 2**stage) for stage in range(4))
         if depth == 37 and widths[0]:
-            return WideResNet(widths, (2, 2, 2, 2), 4, dtype, rematerialize)
+            return WideResNet(widths, (2, 2, 2, 2), 4, layers)
         if depth % 6 == 4 and depth > 4 and widths[0]:
-            return WideResNet(widths[:3], (1, 2, 2), depth // 6, dtype, rematerialize)
+            return WideResNet(widths[:3], (1, 2, 2), depth // 6, layers)
     raise InputError(
         f"Unknown model {name!r}. Use {', '.join(_RESNETS)} or wrn-DEPTH-WIDTH, "
         "with a depth of 37 or of 10, 16, 22, 28 and so on, such as wrn-28-2."

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import DTypeLike
 
-from fullmatch_jax.models import layers
+from fullmatch_jax.models.layers import BatchNorm, Layers
 
 _EPSILON = 1e-5
 
@@ -20,12 +19,12 @@ class Block(nn.Module):
     stride: int
     bottleneck: bool
     train: bool
-    dtype: DTypeLike
+    layers: Layers
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        conv = functools.partial(layers.convolution, dtype=self.dtype)
-        norm = functools.partial(layers.batch_norm, self.train, _EPSILON, self.dtype)
+        conv = self.layers.convolution
+        norm = functools.partial(BatchNorm, self.train, _EPSILON)
         # Each convolution's width, kernel size and stride.
         plan = [(self.width, 3, self.stride), (self.width, 3, 1)]
         if self.bottleneck:
@@ -46,14 +45,13 @@ class ResNet(nn.Module):
 
     blocks_per_stage: Sequence[int]
     bottleneck: bool
-    dtype: DTypeLike = jnp.float32
-    rematerialize: bool = False
+    layers: Layers
 
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
-        block = nn.remat(Block) if self.rematerialize else Block
-        x = layers.convolution(64, 7, 2, dtype=self.dtype, name="stem")(x)
-        x = nn.relu(layers.batch_norm(train, _EPSILON, self.dtype, "stem_norm")(x))
+        block = self.layers.block(Block)
+        x = self.layers.convolution(64, 7, 2, name="stem")(x)
+        x = nn.relu(BatchNorm(train, _EPSILON, name="stem_norm")(x))
         x = nn.max_pool(x, (3, 3), (2, 2), padding=((1, 1), (1, 1)))
         for i, num_blocks in enumerate(self.blocks_per_stage):
             for j in range(num_blocks):
@@ -62,7 +60,7 @@ class ResNet(nn.Module):
                     stride=2 if i > 0 and j == 0 else 1,
                     bottleneck=self.bottleneck,
                     train=train,
-                    dtype=self.dtype,
+                    layers=self.layers,
                     name=f"stage{i + 1}_block{j + 1}",
                 )(x)
         return x.mean(axis=(1, 2), dtype=jnp.float32)

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import DTypeLike
 
-from fullmatch_jax.models import layers
+from fullmatch_jax.models.layers import BatchNorm, Layers
 
 _activation = functools.partial(nn.leaky_relu, negative_slope=0.1)
 
@@ -20,12 +19,12 @@ class Block(nn.Module):
     stride: int
     follows_stem: bool
     train: bool
-    dtype: DTypeLike
+    layers: Layers
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        conv = functools.partial(layers.convolution, self.width, dtype=self.dtype)
-        norm = functools.partial(layers.batch_norm, self.train, 1e-3, self.dtype)
+        conv = functools.partial(self.layers.convolution, self.width)
+        norm = functools.partial(BatchNorm, self.train, 1e-3)
         projects = x.shape[-1] != self.width or self.stride != 1
 
         # At the start of a later stage the ports compute this and throw it away.
@@ -45,13 +44,12 @@ class WideResNet(nn.Module):
     widths: Sequence[int]
     strides: Sequence[int]
     blocks_per_stage: int
-    dtype: DTypeLike = jnp.float32
-    rematerialize: bool = False
+    layers: Layers
 
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
-        block = nn.remat(Block) if self.rematerialize else Block
-        x = layers.convolution(16, 3, dtype=self.dtype, name="stem")(x)
+        block = self.layers.block(Block)
+        x = self.layers.convolution(16, 3, name="stem")(x)
         for i, (width, stride) in enumerate(
             zip(self.widths, self.strides, strict=True)
         ):
@@ -61,8 +59,8 @@ class WideResNet(nn.Module):
                     stride=stride if j == 0 else 1,
                     follows_stem=i == j == 0,
                     train=train,
-                    dtype=self.dtype,
+                    layers=self.layers,
                     name=f"stage{i + 1}_block{j + 1}",
                 )(x)
-        x = _activation(layers.batch_norm(train, 1e-3, self.dtype, name="norm")(x))
+        x = _activation(BatchNorm(train, 1e-3, name="norm")(x))
         return x.mean(axis=(1, 2), dtype=jnp.float32)

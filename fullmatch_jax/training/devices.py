@@ -1,8 +1,7 @@
 """The devices that a run uses, and how arrays lie on them."""
 
 import collections
-import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +10,8 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from fullmatch_jax import hardware
+from fullmatch_jax import hardware, process
+from fullmatch_jax.cpu import runtime
 from fullmatch_jax.errors import InputError
 
 
@@ -21,9 +21,7 @@ def create_mesh() -> Mesh:
     devices = sorted(jax.devices(), key=lambda device: device.process_index)
     if len(set(collections.Counter(d.process_index for d in devices).values())) > 1:
         raise InputError("Every host must have the same number of devices.")
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    asked_for_cpu = hidden or str(jax.config.jax_platforms).startswith("cpu")  # type: ignore[attr-defined]
-    on_cpu_unasked = devices[0].platform == "cpu" and not asked_for_cpu
+    on_cpu_unasked = devices[0].platform == "cpu" and not process.asked_for_cpu()
     if on_cpu_unasked and (extra := hardware.accelerator_extra()):
         raise InputError(
             f"This machine has a {'TPU' if extra == 'tpu' else 'GPU'} that JAX is not "
@@ -33,10 +31,21 @@ def create_mesh() -> Mesh:
     return Mesh(np.array(devices), ("batch",))
 
 
+def platform(mesh: Mesh) -> str:
+    """Returns "cpu", "gpu" or "tpu"."""
+    return mesh.devices[0].platform
+
+
 def describe(mesh: Mesh) -> str:
     """Returns text such as "8 x NVIDIA H100"."""
     hosts = f" on {jax.process_count()} hosts" * (jax.process_count() > 1)
     return f"{mesh.size} x {mesh.devices[0].device_kind}{hosts}"
+
+
+def peak_memory() -> dict[str, int]:
+    """Returns the most memory that an accelerator has had in use, as a metric."""
+    peak = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
+    return {"peak_device_bytes": peak} if peak else {}
 
 
 def replicated(mesh: Mesh) -> NamedSharding:
@@ -47,6 +56,13 @@ def replicated(mesh: Mesh) -> NamedSharding:
 def sharded(mesh: Mesh) -> NamedSharding:
     """Returns the sharding that splits the first axis over the devices."""
     return NamedSharding(mesh, PartitionSpec(*mesh.axis_names))
+
+
+def jit(function: Callable[..., Any], mesh: Mesh, **options: Any) -> Any:
+    """Jits a function whose results every device gets whole."""
+    if platform(mesh) == "cpu":
+        options.setdefault("compiler_options", runtime.compiler_options(mesh.size))
+    return jax.jit(function, out_shardings=replicated(mesh), **options)
 
 
 def replicate(arrays: Any, mesh: Mesh) -> Any:

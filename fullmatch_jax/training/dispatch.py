@@ -27,15 +27,14 @@ Advance = Callable[[TrainState, int], Outcome]
 def repeatedly(step: Step, mesh: Mesh, state: TrainState, data: Any) -> Advance:
     """Compiles a step that is always given the same `data`."""
     # Inside a loop, XLA's CPU backend runs a convolution's gradient many times slower.
-    if mesh.devices[0].platform == "cpu":
+    if devices.platform(mesh) == "cpu":
         return step_by_step(compile_step(step, mesh, state, data), repeat(data))
     return in_one_dispatch(step, mesh, state, data)
 
 
 def compile_step(step: Callable[..., Outcome], mesh: Mesh, *arguments: Any) -> Any:
     """Compiles a step so that the next state takes the memory of the last."""
-    jitted = jax.jit(step, donate_argnums=0, out_shardings=devices.replicated(mesh))
-    return jitted.lower(*arguments).compile()
+    return devices.jit(step, mesh, donate_argnums=0).lower(*arguments).compile()
 
 
 def step_by_step(step: Step, inputs: Iterator[Any]) -> Advance:

@@ -44,9 +44,7 @@ def create_evaluator(
         for name, split in splits.items()
         if keep_decoded
     }
-    count = jax.jit(
-        functools.partial(_count, model), out_shardings=devices.replicated(mesh)
-    )
+    count = devices.jit(functools.partial(_count, model), mesh)
 
     def totals(variables: Any, shares: Iterable[Share]) -> list[float]:
         sums: list[Array] = []

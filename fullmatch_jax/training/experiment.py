@@ -16,6 +16,7 @@ from fullmatch_jax.data import sources, subset
 from fullmatch_jax.data.dataset import Dataset, fingerprint
 from fullmatch_jax.data.images import Shape
 from fullmatch_jax.data.sampling import Sampler
+from fullmatch_jax.training import devices
 from fullmatch_jax.training.step import Learner
 
 
@@ -72,10 +73,15 @@ def source_shape(config: Config, num_channels: int) -> Shape:
 
 
 def create_model(
-    config: Config, num_classes: int, dtype: Any = jnp.float32
+    config: Config, num_classes: int, mesh: Mesh, precision: str = "float32"
 ) -> models.Classifier:
     """Builds the network."""
-    backbone = models.create_backbone(config.model, dtype, config.rematerialize)
+    on_cpu = devices.platform(mesh) == "cpu"
+    if precision == "auto":
+        precision = "float32" if on_cpu else "bfloat16"
+    cpu_mesh = mesh if on_cpu and precision == "float32" else None
+    layers = models.Layers(jnp.dtype(precision), config.rematerialize, cpu_mesh)
+    backbone = models.create_backbone(config.model, layers)
     return models.Classifier(backbone, num_classes, config.mean, config.std)
 
 
@@ -83,9 +89,6 @@ def create_learner(
     config: Config, num_classes: int, num_images: int, num_channels: int, mesh: Mesh
 ) -> Learner:
     """Builds the model, the method and the optimizer, for the devices of `mesh`."""
-    precision = config.precision
-    if precision == "auto":
-        precision = "float32" if mesh.devices[0].platform == "cpu" else "bfloat16"
     method = methods.create_method(
         config.method,
         num_classes=num_classes,
@@ -99,7 +102,7 @@ def create_learner(
         eml_form=config.eml_form,
     )
     return Learner(
-        model=create_model(config, num_classes, jnp.dtype(precision)),
+        model=create_model(config, num_classes, mesh, config.precision),
         method=method,
         optimizer=create_optimizer(config),
         image_shape=image_shape(config, num_channels),

@@ -60,7 +60,7 @@ def create_feed(
     except RuntimeError as error:
         raise InputError("The streaming feed needs cpu in JAX_PLATFORMS.") from error
     on_host = config.augment_on == "host" or (
-        config.augment_on == "auto" and mesh.devices[0].platform != "gpu"
+        config.augment_on == "auto" and devices.platform(mesh) != "gpu"
     )
     step = learner.step if on_host else augmenting_step(learner, sampler, config, mesh)
 

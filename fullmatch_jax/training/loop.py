@@ -13,7 +13,7 @@ import tqdm
 
 from fullmatch_jax.config import Config
 from fullmatch_jax.errors import DivergenceError
-from fullmatch_jax.training import dispatch, hosts, metrics, signals
+from fullmatch_jax.training import devices, dispatch, hosts, metrics, signals
 from fullmatch_jax.training.checkpoints import Checkpoints
 from fullmatch_jax.training.evaluation import Scores
 from fullmatch_jax.training.step import TrainState
@@ -62,9 +62,10 @@ def run_loop(
                 values = metrics.summarize(pending)
                 values["steps_per_second"] = (step - logged_step) / (now - logged_time)
                 logged_step, logged_time, pending = step, now, []
+                values |= devices.peak_memory()
                 if evaluates:
                     values |= evaluate(state.averaged_params, state.batch_stats)
-                if not (all(map(math.isfinite, values.values())) and _is_finite(state)):
+                if not (all(map(math.isfinite, values.values())) and is_finite(state)):
                     raise _divergence("model", step, checkpoints)
                 if log:
                     log.write(step, values)
@@ -88,7 +89,8 @@ def _agree(seconds_per_step: float, received: list[int]) -> tuple[int, int]:
 
 
 @jax.jit
-def _is_finite(state: TrainState) -> jax.Array:
+def is_finite(state: TrainState) -> jax.Array:
+    """Says whether every number in the state is."""
     return jnp.stack(
         [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(state)]
     ).all()

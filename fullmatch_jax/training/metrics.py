@@ -8,7 +8,6 @@ from pathlib import Path
 
 import jax
 import numpy as np
-import tensorboardX
 from etils import epath
 
 from fullmatch_jax import files
@@ -35,6 +34,8 @@ class MetricsLog:
     """A run's logs, cut back to `step`, the step from which it goes on."""
 
     def __init__(self, folder: epath.Path, step: int) -> None:
+        import tensorboardX  # Late, because it sets an environment variable.
+
         self._folder = folder
         # A file in a bucket cannot grow, so those logs are written here and copied.
         self._staging = (

@@ -56,9 +56,9 @@ def default_path(config: Config) -> str:
     return f"runs/{dataset}-{config.method}-{config.num_labels or 'all'}-{config.seed}"
 
 
-def read_record(folder: epath.Path) -> Record:
+def read_record(folder: files.PathLike) -> Record:
     """Reads a run folder's record."""
-    path = folder / _RECORD
+    path = files.absolute_path(folder) / _RECORD
     if not path.exists():
         raise InputError(f"{folder} is not a run folder: it has no {_RECORD}.")
     try:

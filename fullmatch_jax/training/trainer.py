@@ -172,7 +172,7 @@ def _create_evaluator(
     config: Config, dataset: Dataset, mesh: Mesh, keep_decoded: bool
 ) -> Callable[[Any, Any], evaluation.Scores]:
     return evaluation.create_evaluator(
-        experiment.create_model(config, len(dataset.class_names)),
+        experiment.create_model(config, len(dataset.class_names), mesh),
         dataset.held_out,
         experiment.image_shape(config, dataset.num_channels),
         mesh,
@@ -184,8 +184,7 @@ def _create_evaluator(
 def _initialize(learner: Learner, seed: int, mesh: Mesh) -> TrainState:
     # It runs once, so optimizing it would take longer than it saves.
     quick = {"xla_backend_optimization_level": 0}
-    sharding = devices.replicated(mesh)
-    return jax.jit(learner.init, out_shardings=sharding, compiler_options=quick)(seed)
+    return devices.jit(learner.init, mesh, compiler_options=quick)(seed)
 
 
 def _restore(learner: Learner, checkpoints: Checkpoints, mesh: Mesh) -> TrainState:

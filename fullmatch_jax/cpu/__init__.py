@@ -1,0 +1,1 @@
+"""Everything that exists only to make training on a CPU fast."""

@@ -1,0 +1,45 @@
+"""The process-wide settings that the commands choose. Importing changes none."""
+
+import os
+
+import jax
+import platformdirs
+
+from fullmatch_jax import hardware
+from fullmatch_jax.config import ConfigLike, as_config
+from fullmatch_jax.cpu import runtime
+
+_CACHE_BYTES = 2**30
+
+
+def tune_process(config: ConfigLike) -> None:
+    """Makes this process as fast as the `fullmatch` command. Call it before JAX runs.
+
+    It keeps compiled programs in the user's cache folder. On a machine with no
+    accelerator, it also makes each core a device.
+    What JAX's own settings already say is left alone.
+
+    Args:
+        config: The run's settings, whose batch the devices must be able to share.
+    """
+    # Hosts that compile together can hang if only some of them find the result cached.
+    if jax.distributed.is_initialized():
+        return
+    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+        folder = platformdirs.user_cache_path("fullmatch-jax") / "compiled"
+        nearest = next(path for path in (folder, *folder.parents) if path.exists())
+        if os.access(nearest, os.W_OK):
+            jax.config.update("jax_compilation_cache_dir", str(folder))
+            jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    if asked_for_cpu() or not hardware.accelerator_extra():
+        config = as_config(config)
+        views = 0 if config.method == "supervised" else 2 * config.unlabeled_ratio
+        pixels = config.batch_size * (1 + views) * config.image_size**2
+        runtime.split_into_devices(config.batch_size, pixels)
+
+
+def asked_for_cpu() -> bool:
+    """Says whether the user has told JAX to leave any accelerator alone."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return hidden or str(jax.config.jax_platforms).startswith("cpu")  # type: ignore[attr-defined]
