@@ -1,0 +1,1 @@
+"""Speed and memory, beside USB. See docs/performance.md."""

@@ -1,0 +1,93 @@
+"""Times this package beside USB on the device that JAX finds, and prints a table."""
+
+import argparse
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+from benchmarks.suite import NETWORKS, Suite
+
+PARTS = (
+    "steps",
+    "overheads",
+    "augmentation",
+    "feed",
+    "evaluation",
+    "losses",
+    "start_up",
+)
+# What depends on the GPU, and fits a short loan of one.
+GPU_PARTS = PARTS[:2]
+COLUMNS = ("", "Ours", "USB", "Ratio", "Tuned", "Ratio", "Floor", "Peak GB")
+
+
+def duration(seconds):
+    return f"{seconds:.3g} s" if seconds >= 1 else f"{1000 * seconds:.3g} ms"
+
+
+def cells(name, figures):
+    """Returns a row of the table."""
+    ours = figures["ours"]["seconds"]
+    row = [name, duration(ours)]
+    for peer in ("usb", "tuned"):
+        seconds = figures.get(peer, {}).get("seconds")
+        row += [duration(seconds), f"{seconds / ours:.2f}"] if seconds else ["", ""]
+    row.append(duration(figures["floor"]) if "floor" in figures else "")
+    peaks = (figures.get(n, {}).get("peak_bytes") for n in ("ours", "usb", "tuned"))
+    return [*row, " / ".join(f"{peak / 1e9:.1f}" for peak in peaks if peak)]
+
+
+def report(results):
+    """Returns Markdown: the table, and then the figures that have no place in it."""
+    rows = [
+        cells(name, figures) for name, figures in results.items() if "ours" in figures
+    ]
+    lines = [f"| {' | '.join(row)} |" for row in (COLUMNS, ["---"] * 8, *rows)]
+    for name, figures in results.items():
+        if "ours" not in figures:
+            lines.append(f"\n{name}:")
+            for key, x in figures.items():
+                lines.append(
+                    f"- {key}: {x:.3g}" if isinstance(x, float) else f"- {key}: {x}"
+                )
+    return "\n".join(lines) + "\n"
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "--peer",
+        metavar="PYTHON",
+        help="one with benchmarks/requirements.txt installed",
+    )
+    parser.add_argument(
+        "--parts",
+        nargs="+",
+        choices=PARTS,
+        help="default: all; on a GPU, the first two",
+    )
+    parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=NETWORKS)
+    parser.add_argument("--turns", type=int, default=5, help="for each side of a row")
+    parser.add_argument("--output", type=Path, default=Path("runs/benchmarks"))
+    options = parser.parse_args()
+    if options.peer and not shutil.which(options.peer):
+        parser.error(f"there is no program {options.peer}")
+    peer = options.peer and str(Path(shutil.which(options.peer)).absolute())
+
+    output = options.output.absolute()
+    output.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        suite = Suite(Path(scratch), output, peer, options.turns, options.networks)
+        results = {"hardware": suite.hardware}
+        for part in options.parts or (PARTS if suite.on_cpu else GPU_PARTS):
+            for name, figures in getattr(suite, part)():
+                print("Measured", name, flush=True)
+                results[name] = figures
+                (output / "results.json").write_text(json.dumps(results, indent=2))
+                (output / "results.md").write_text(report(results))
+    print(report(results))
+
+
+if __name__ == "__main__":
+    main()

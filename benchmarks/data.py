@@ -1,0 +1,57 @@
+"""Generated images, which cost as much to decode and distort as photos do."""
+
+import io
+
+import numpy as np
+from PIL import Image
+
+
+def picture(generator, height, width):
+    """Returns noise at several scales. At 500x375, its JPEG has 85 kB."""
+    total = np.zeros((height, width, 3))
+    for cells, weight in ((4, 0.5), (24, 0.25), (160, 0.17), (width, 0.08)):
+        noise = Image.fromarray(generator.integers(0, 256, (cells, cells, 3), np.uint8))
+        total += weight * np.asarray(noise.resize((width, height)))
+    return total.astype(np.uint8)
+
+
+def jpegs(count, height, width):
+    generator = np.random.default_rng(0)
+    for _ in range(count):
+        buffer = io.BytesIO()
+        Image.fromarray(picture(generator, height, width)).save(
+            buffer, "JPEG", quality=94
+        )
+        yield buffer.getvalue()
+
+
+def arrays(folder, side, count=512):
+    """Writes an npz of ten classes unless it exists, and returns its path."""
+    path = folder / f"{side}px.npz"
+    if not path.exists():
+        generator = np.random.default_rng(0)
+        images = np.stack([picture(generator, side, side) for _ in range(64)])
+        split = {
+            "images": images[np.arange(count) % 64],
+            "labels": np.arange(count) % 10,
+        }
+        keys = {f"{s}_{k}": x for s in ("train", "test") for k, x in split.items()}
+        np.savez(path, **keys)
+    return str(path)
+
+
+def photos(folder, count=400):
+    """Writes class folders as both trainers read them, and returns their parent."""
+    root = folder / "imagenet"
+    if not root.exists():
+        sizes = {"train": count, "test": 10, "val": 10}
+        write_classes(root, sizes, list(jpegs(40, 375, 500)), num_classes=10)
+    return str(root)
+
+
+def write_classes(root, sizes, contents, num_classes):
+    for split, size in sizes.items():
+        for i in range(size):
+            path = root / split / str(i % num_classes) / f"{i}.jpg"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(contents[i % len(contents)])

@@ -1,0 +1,122 @@
+"""Measurements that have no peer. Each runs in a process of its own and prints JSON."""
+
+import contextlib
+import json
+import math
+import statistics
+import sys
+import time
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import fullmatch_jax
+from fullmatch_jax import files, models
+from fullmatch_jax.training import devices, experiment, feeds, loop, metrics
+from fullmatch_jax.training.checkpoints import Checkpoints
+
+
+def seconds(function, repeats=7):
+    """Returns the median time of a call, after one to warm up."""
+    times = []
+    for _ in range(repeats + 1):
+        start = time.perf_counter()
+        jax.block_until_ready(function())
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])
+
+
+def hardware():
+    """The device, and the rates that it reaches in the step's precision."""
+    on_cpu = jax.default_backend() == "cpu"
+    dtype, side = (jnp.float32, 2048) if on_cpu else (jnp.bfloat16, 8192)
+    matrix, vector = jnp.ones((side, side), dtype), [jnp.ones(16 * side**2, dtype)]
+    increment = jax.jit(lambda x: x + 1, donate_argnums=0)
+
+    def touch():
+        vector[0] = increment(vector[0])
+        return vector
+
+    return {
+        "platform": jax.default_backend(),
+        "device": jax.devices()[0].device_kind,
+        "jax": jax.__version__,
+        "flops": 2 * side**3 / seconds(lambda: matrix @ matrix),
+        "bandwidth": 2 * vector[0].nbytes / seconds(touch),
+        "value_bytes": matrix.itemsize,
+    }
+
+
+def forward_cost(model, image_size):
+    """One image's arithmetic in direct convolutions, and the values that they make."""
+    cost = {"flops": 0, "values": 0}
+
+    def count(call, arguments, options, context):
+        result = call(*arguments, **options)
+        if isinstance(context.module, nn.Conv) and context.method_name == "__call__":
+            taps = math.prod(context.module.kernel_size) * arguments[0].shape[-1]
+            cost["flops"] += 2 * taps * result.size
+            cost["values"] += result.size
+        return result
+
+    backbone = models.create_backbone(model, models.Layers())
+    image = np.zeros((1, image_size, image_size, 3), np.float32)
+    with nn.intercept_methods(count):
+        jax.eval_shape(lambda: backbone.init(jax.random.key(0), image, False))
+    return cost
+
+
+def overheads(config, steps, profile, **settings):
+    """The seconds of a step with each method, of a log line and of a checkpoint."""
+    config = fullmatch_jax.load_config(config, **settings)
+    fullmatch_jax.tune_process(config)
+    mesh, data = devices.create_mesh(), experiment.load_data(config)
+    sizes = (10, len(data.dataset.train.labels), data.dataset.num_channels)
+    advances, times = {}, {"fixmatch": [], "fullmatch": []}
+    with contextlib.ExitStack() as stack:
+        for config.method in times:
+            learner = experiment.create_learner(config, *sizes, mesh)
+            state = devices.jit(learner.init, mesh)(0)
+            feed = feeds.create_feed(config, data, learner, mesh)
+            advances[config.method] = stack.enter_context(feed(state))
+        for turn in range(40):
+            for method in sorted(times, reverse=turn % 2):
+                start = time.perf_counter()
+                state, history = advances[method](state, steps)
+                times[method].append((time.perf_counter() - start) / steps)
+        with jax.profiler.trace(profile):
+            state, _ = advances["fullmatch"](state, min(steps, 4))
+
+        folder = files.absolute_path(".")
+        log = stack.enter_context(contextlib.closing(metrics.MetricsLog(folder, 0)))
+        saver = stack.enter_context(Checkpoints(folder / "checkpoints", 3))
+        stalls, saves = [], []
+        for step in range(1, 8):
+            start = time.perf_counter()
+            saver.save(step, state)
+            stalls.append(time.perf_counter() - start)
+            saver.wait()
+            saves.append(time.perf_counter() - start)
+        line = seconds(
+            lambda: (log.write(1, metrics.summarize([history])), loop.is_finite(state))
+        )
+    step, save = statistics.median(times["fullmatch"]), statistics.median(saves)
+    extra = 100 * (np.divide(times["fullmatch"], times["fixmatch"]) - 1)
+    # A background save is counted whole, since it takes a CPU's cores from the step.
+    bookkeeping = line / config.log_every + save / config.checkpoint_every
+    return {
+        "step_seconds": step,
+        "fullmatch_over_fixmatch_percent": np.median(extra),
+        "its_standard_error": 1.25 * extra.std() / math.sqrt(len(extra)),
+        "log_line_seconds": line,
+        "checkpoint_stall_seconds": statistics.median(stalls),
+        "checkpoint_seconds": save,
+        "logs_and_checkpoints_percent": 100 * bookkeeping / step,
+    }
+
+
+if __name__ == "__main__":
+    measure = {f.__name__: f for f in (hardware, forward_cost, overheads)}[sys.argv[1]]
+    print(json.dumps(measure(**json.loads(sys.argv[2]))))

@@ -1,0 +1,77 @@
+"""Our side of each comparison. Whole steps are timed through the command instead."""
+
+import itertools
+
+import jax
+import numpy as np
+
+import fullmatch_jax
+from benchmarks import contestant
+from fullmatch_jax import augment as augmentation
+from fullmatch_jax import hardware, losses
+from fullmatch_jax.data import streaming
+from fullmatch_jax.data.sampling import Pool
+from fullmatch_jax.training import devices, evaluation, experiment
+
+
+def augment(data):
+    """Makes strong views on the host, by the policy that USB has."""
+    images = np.load(data)["train_images"][:64]
+    strong = augmentation.Augmenter(augmentation.POLICIES["torchssl"]).strong
+
+    @jax.jit
+    def make_views(seed, images):
+        keys = jax.random.split(jax.random.key(seed), len(images))
+        return augmentation.map_images(strong, keys, images)
+
+    for seed in itertools.count():
+        np.asarray(make_views(seed, images))
+        yield
+
+
+def feed(**settings):
+    config = fullmatch_jax.load_config("imagenet", **settings)
+    dataset, labeled = experiment.load_data(config)
+    for _ in streaming.stream(
+        dataset.train.images,
+        experiment.source_shape(config, 3),
+        experiment.create_sampler(config, ("weak", "strong")),
+        Pool(np.int32(0), dataset.train.labels, labeled),
+        range(config.num_steps),
+        augment=True,
+        num_threads=hardware.num_cores(),
+    ):
+        yield
+
+
+def evaluate(**settings):
+    config = fullmatch_jax.load_config("cifar10", **settings)
+    fullmatch_jax.tune_process(config)
+    mesh = devices.create_mesh()
+    state = devices.jit(experiment.create_learner(config, 10, 1, 3, mesh).init, mesh)(0)
+    score = evaluation.create_evaluator(
+        experiment.create_model(config, 10, mesh),
+        experiment.load_data(config).dataset.held_out,
+        experiment.image_shape(config, 3),
+        mesh,
+        config.eval_batch_size,
+        keep_decoded=True,
+    )
+    while True:
+        score(state.averaged_params, state.batch_stats)
+        yield
+
+
+def loss(num_classes, batch_size):
+    gradient = jax.jit(
+        jax.value_and_grad(lambda *logits: losses.fullmatch_loss(*logits).total, 1)
+    )
+    weak, noise = jax.random.normal(jax.random.key(0), (2, batch_size, num_classes))
+    weak, strong = 4 * weak, 4 * weak + noise
+    while True:
+        jax.block_until_ready(gradient(weak, strong))
+        yield
+
+
+if __name__ == "__main__":
+    contestant.main({task.__name__: task for task in (augment, feed, evaluate, loss)})

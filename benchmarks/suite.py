@@ -1,0 +1,167 @@
+"""The benchmark's parts. Each yields `(row name, figures)`."""
+
+import contextlib
+import importlib.util
+import itertools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+
+from benchmarks import data, race
+
+# The config, then the labeled batch on a GPU and on a CPU, and the images' side.
+NETWORKS = {
+    "wrn-28-2": ("cifar10", 64, 16, 32),
+    "wrn-28-8": ("cifar100", 64, 8, 32),
+    "wrn-37-2": ("stl10", 64, 8, 96),
+    "resnet-50": ("imagenet", 128, 8, 224),
+}
+NEVER = dict.fromkeys(("num_steps", "eval_every", "checkpoint_every"), 2**20)
+
+
+class Suite:
+    """Runs the parts in `scratch`, against the USB that `peer_python` can import."""
+
+    def __init__(self, scratch, output, peer_python, turns, networks):
+        self.scratch, self.output, self.turns = scratch, output, turns
+        self.peer_python, self.networks = peer_python, networks
+        self.folders = (scratch / str(number) for number in itertools.count())
+        self.hardware = self.measure("hardware")
+        self.on_cpu = self.hardware["platform"] == "cpu"
+        self.has_tensorflow = importlib.util.find_spec("tensorflow") is not None
+
+    def steps(self):
+        for model in self.networks:
+            config, gpu_batch, cpu_batch, side = NETWORKS[model]
+            batch = cpu_batch if self.on_cpu else gpu_batch
+            ratio = 1 if config == "imagenet" else 7
+            streamed = config == "imagenet" and self.has_tensorflow
+            if config == "imagenet":
+                path, kind = data.photos(self.scratch), "folder"
+            else:
+                path, kind = data.arrays(self.scratch, side), "npz"
+            shared = {"model": model, "batch_size": batch, "unlabeled_ratio": ratio}
+            peer = shared | {"image_size": side, "data": path, "decoded": not streamed}
+            commands = {
+                "ours": self.trainer(
+                    config,
+                    dataset=f"{kind}:{path}",
+                    num_labels=40,
+                    feed="streaming" if streamed else "resident",
+                    log_every=1 if self.on_cpu else 64,
+                    **shared,
+                ),
+                "usb": self.task("usb", "train", **peer),
+                # On a CPU, torch.compile makes USB's networks no faster.
+                "tuned": self.task(
+                    "usb", "train", tuned=True, compiled=not self.on_cpu, **peer
+                ),
+            }
+            source = "JPEGs" if streamed else "decoded arrays"
+            name = f"{model} step, {batch} + 2 x {batch * ratio} at {side} px, {source}"
+            floor = self.floor(model, side, batch * (1 + ratio), batch * ratio)
+            yield name, self.race(commands) | {"floor": floor}
+
+    def augmentation(self):
+        for side in (32, 224):
+            options = {"data": data.arrays(self.scratch, side)}
+            commands = {
+                name: self.task(name, "augment", **options)._replace(
+                    one_core=True, environment={"JAX_PLATFORMS": "cpu"}
+                )
+                for name in ("ours", "usb")
+            }
+            yield f"64 strong views at {side} px, one core", self.race(commands)
+
+    def feed(self):
+        if self.has_tensorflow:
+            path = data.photos(self.scratch)
+            shared = {"model": "resnet-50", "image_size": 224, "unlabeled_ratio": 1}
+            shared["batch_size"] = 32
+            ours = {"dataset": f"folder:{path}", "augmentation": "torchssl"}
+            commands = {
+                "ours": self.task("ours", "feed", num_labels=40, **ours, **shared),
+                "usb": self.task("usb", "feed", data=path, decoded=False, **shared),
+            }
+            yield "feed, 32 + 2 x 32 at 224 px, JPEGs", self.race(commands)
+
+    def evaluation(self):
+        path = data.arrays(self.scratch, 32)
+        commands = {
+            "ours": self.task("ours", "evaluate", dataset=f"npz:{path}"),
+            "usb": self.task("usb", "evaluate", model="wrn-28-2", data=path),
+        }
+        floor = self.floor("wrn-28-2", 32, 0, 512)
+        yield "wrn-28-2 evaluation, 512 images", self.race(commands) | {"floor": floor}
+
+    def losses(self):
+        for classes in (10, 1000, 20_000):
+            command = self.task("ours", "loss", num_classes=classes, batch_size=448)
+            name = f"FullMatch's loss and gradient, 448 x {classes}"
+            yield name, self.race({"ours": command}, seconds=0.5)
+
+    def start_up(self):
+        def first_step(cache):
+            command = self.trainer("digits", log_every=1)._replace(
+                environment={"XDG_CACHE_HOME": str(self.scratch / cache)}
+            )
+            start = time.perf_counter()
+            with contextlib.closing(race.Runner(command)) as runner:
+                runner.wait_for(1)
+                return time.perf_counter() - start
+
+        for name in ("cold", "warm"):
+            median = statistics.median(first_step(f"cache{i}") for i in range(3))
+            yield (
+                f"digits, start to first step, {name} cache",
+                {"ours": {"seconds": median}},
+            )
+
+    def overheads(self):
+        cifar = {"dataset": f"npz:{data.arrays(self.scratch, 32)}"}
+        cifar["batch_size"] = NETWORKS["wrn-28-2"][2 if self.on_cpu else 1]
+        for config, steps, settings in [
+            ("cifar10", 1 if self.on_cpu else 32, cifar),
+            ("digits", 10, {}),
+        ]:
+            profile = str(self.output / f"profile-{config}")
+            options = settings | {"config": config, "steps": steps, "profile": profile}
+            yield f"{config} overheads", self.measure("overheads", **options)
+
+    def floor(self, model, side, with_gradient, without):
+        """The time of direct convolutions at peak rate, or of moving their results."""
+        cost = self.measure("forward_cost", model=model, image_size=side)
+        passes = 3 * with_gradient + without
+        moved = 2 * passes * cost["values"] * self.hardware["value_bytes"]
+        return max(
+            passes * cost["flops"] / self.hardware["flops"],
+            moved / self.hardware["bandwidth"],
+        )
+
+    def race(self, commands, **options):
+        if not self.peer_python:
+            commands = {"ours": commands["ours"]}
+        timings = race.race(commands, self.turns, **options)
+        return {name: timing._asdict() for name, timing in timings.items()}
+
+    def trainer(self, config, **settings):
+        return race.trainer(config, next(self.folders), NEVER | settings)
+
+    def task(self, module, name, **options):
+        log = next(self.folders) / "log.jsonl"
+        python = self.peer_python if module == "usb" else sys.executable
+        arguments = [f"benchmarks.{module}", name, str(log), json.dumps(options)]
+        return race.Command([python, "-m", *arguments], log)
+
+    def measure(self, name, **options):
+        folder = next(self.folders)
+        folder.mkdir()
+        output = subprocess.check_output(
+            [sys.executable, "-m", "benchmarks.measures", name, json.dumps(options)],
+            cwd=folder,
+            env=os.environ | race.ENVIRONMENT,
+        )
+        return json.loads(output.splitlines()[-1])
