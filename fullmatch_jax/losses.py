@@ -121,12 +121,14 @@ def negative_labels(weak_logits: ArrayLike, k: ArrayLike) -> Array:
         `[batch, classes]` booleans, with exactly `classes - k` true in each row.
     """
     weak = lax.stop_gradient(_as_logits(weak_logits))
-    classes = jnp.zeros_like(weak, jnp.int32) + jnp.arange(weak.shape[-1])
-    # Unlike `lax.top_k`, a sort needs no static k and stays on its device.
-    _, order = lax.sort((-weak, classes), num_keys=1, is_stable=True)
-    last_class = lax.dynamic_index_in_dim(order, jnp.asarray(k) - 1, axis=-1)
-    last_logit = jnp.take_along_axis(weak, last_class, axis=-1)
-    return (weak < last_logit) | ((weak == last_logit) & (classes > last_class))
+    # Unlike `lax.top_k`, a sort needs no static k and stays on its device. It is
+    # several times faster on integers alone than on floats with their indices.
+    keys = lax.sort(_flip_negatives(weak.view(jnp.int32)), is_stable=False)
+    kth_key = lax.dynamic_index_in_dim(keys, weak.shape[-1] - jnp.asarray(k), axis=-1)
+    kth = _flip_negatives(kth_key).view(jnp.float32)
+    places_left = k - jnp.sum(weak > kth, axis=-1, keepdims=True)
+    tied = weak == kth
+    return (weak < kth) | (tied & (tied.cumsum(axis=-1) > places_left))
 
 
 def anl_loss(
@@ -300,6 +302,11 @@ def _image_weights(weak: Array, threshold: ArrayLike, mask: ArrayLike | None) ->
             f"The mask must have shape {weak.shape[:-1]}, got {weights.shape}."
         )
     return lax.stop_gradient(weights)
+
+
+def _flip_negatives(bits: Array) -> Array:
+    """Maps a float's bits to an integer that sorts as the float does, and back."""
+    return jnp.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
 
 
 def _is_best(logits: Array) -> Array:
