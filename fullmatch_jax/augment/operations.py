@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 _FRACTION_BITS = 16
@@ -19,21 +20,30 @@ def identity(image: Array, _: Array) -> Array:
 
 def autocontrast(image: Array, _: Array) -> Array:
     """Stretches each channel to span 0 to 255."""
-    low, high = image.min(axis=(0, 1)), image.max(axis=(0, 1))
-    levels = jnp.arange(256)[:, None]
-    stretched = (levels - low) * 255 // jnp.maximum(high - low, 1)
-    return _look_up(image, jnp.where(high > low, stretched, levels))
+    height, width, _ = image.shape
+    rows = image.reshape(height, -1)  # Three channels alone are too few to vectorize.
+    low = rows.min(axis=0).reshape(width, -1).min(axis=0).astype(jnp.int32)
+    span = rows.max(axis=0).reshape(width, -1).max(axis=0) - low
+    # Rounded up, the gain is exact for every level.
+    gain = -(-(255 << _FRACTION_BITS) // jnp.where(span > 0, span, 255))
+    shifted = rows - jnp.tile(jnp.where(span > 0, low, 0), width)
+    stretched = shifted * jnp.tile(gain, width) >> _FRACTION_BITS
+    return stretched.astype(jnp.uint8).reshape(image.shape)
 
 
 def equalize(image: Array, _: Array) -> Array:
     """Flattens each channel's histogram."""
     height, width, num_channels = image.shape
-    channels = jnp.arange(num_channels)
-    counts = jnp.zeros((256, num_channels), jnp.int32).at[image, channels].add(1)
-    step = (height * width - counts[image.max(axis=(0, 1)), channels]) // 255
-    darker = counts.cumsum(axis=0) - counts
+    offsets = np.tile(256 * np.arange(num_channels, dtype=np.uint32), width)
+    bins = image.reshape(height, -1) + offsets
+    counts = jnp.zeros(256 * num_channels, jnp.int32)
+    counts = counts.at[bins].add(1, mode="promise_in_bounds").reshape(-1, 256)
+    darker = counts.cumsum(axis=1) - counts
+    # The brightest level in use does not count toward the step.
+    step = darker.max(axis=1, where=counts > 0, initial=0, keepdims=True) // 255
     table = jnp.minimum((step // 2 + darker) // jnp.maximum(step, 1), 255)
-    return _look_up(image, jnp.where(step > 0, table, jnp.arange(256)[:, None]))
+    table = jnp.where(step > 0, table, jnp.arange(256)).astype(jnp.uint8)
+    return table.ravel().at[bins].get(mode="promise_in_bounds").reshape(image.shape)
 
 
 def brightness(image: Array, factor: Array) -> Array:
@@ -57,12 +67,14 @@ def sharpness(image: Array, factor: Array) -> Array:
     """Blends from a 3x3 blur that keeps the border (0) to the image (1)."""
     if min(image.shape[:2]) < 3:
         return image
-    pixels = image.astype(jnp.int32)
-    rows = pixels[:-2] + pixels[1:-1] + pixels[2:]
-    box = rows[:, :-2] + rows[:, 1:-1] + rows[:, 2:]
-    inner = pixels[1:-1, 1:-1]
-    blurred = lax.div(box + 4 * inner + 6, jnp.int32(13))
-    return image.at[1:-1, 1:-1].set(_blend(blurred, inner, factor))
+    height, _, n = image.shape  # Within a row, neighbors are n channels apart.
+    rows = image.reshape(height, -1)
+    pixels = rows.astype(jnp.int32)
+    columns = pixels[:-2] + pixels[1:-1] + pixels[2:]
+    box = columns[:, : -2 * n] + columns[:, n:-n] + columns[:, 2 * n :]
+    inner = pixels[1:-1, n:-n]
+    blurred = (box + 4 * inner + 6) * -(-(2**18) // 13) >> 18  # A division by 13.
+    return rows.at[1:-1, n:-n].set(_blend(blurred, inner, factor)).reshape(image.shape)
 
 
 def posterize(image: Array, bits: Array) -> Array:
@@ -208,10 +220,3 @@ def _grey(image: Array) -> Array:
 def _blend(base: Array, image: Array, factor: Array) -> Array:
     change = _fixed_point(factor) * (image.astype(jnp.int32) - base)
     return (base + (change >> _FRACTION_BITS)).astype(jnp.uint8)
-
-
-def _look_up(image: Array, table: Array) -> Array:
-    """Maps each channel's levels through its column of a `[256, channels]` table."""
-    num_channels = image.shape[-1]
-    entries = image.astype(jnp.int32) * num_channels + jnp.arange(num_channels)
-    return jnp.take(table.astype(jnp.uint8).ravel(), entries, mode="clip")
