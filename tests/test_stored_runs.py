@@ -1,0 +1,30 @@
+"""Run folders that a release wrote. Never change or remake one: add another.
+
+Each holds the checkpoint of step 10 of 20, beside the result that its run went on to.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import fullmatch_jax
+from fullmatch_jax.training import run_folder
+from tests import helpers
+
+
+@pytest.mark.parametrize("version", range(1, run_folder.FORMAT_VERSION + 1))
+def test_a_stored_run_is_scored_and_resumed_as_it_was(version, tmp_path):
+    stored = Path(__file__).parent / "data" / f"run_format_{version}"
+    run = shutil.copytree(stored, tmp_path / "run")
+    halfway, last = helpers.logged(stored)
+
+    scores = fullmatch_jax.evaluate(run)
+    assert scores["step"] == 10
+    assert scores["test_loss"] == pytest.approx(halfway["test_loss"], rel=1e-4)
+
+    settings = json.loads((run / "run.json").read_text())["config"]
+    result = fullmatch_jax.train(settings, run)
+    for name in ("step", "loss", "accepted", "test_loss"):
+        assert result[name] == pytest.approx(last[name], rel=1e-3)
