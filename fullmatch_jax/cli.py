@@ -54,12 +54,13 @@ def _train(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
 
 
 def _evaluate(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
-    from fullmatch_jax.training import run_folder
+    from fullmatch_jax.training import hosts, run_folder
 
     # With the run's own devices, the scores repeat to the last digit.
     fullmatch_jax.tune_process(run_folder.read_record(options.workdir).config)
     scores = fullmatch_jax.evaluate(options.workdir, **overrides)
-    print(json.dumps(scores, indent=2))
+    if hosts.is_first():
+        print(json.dumps(scores, indent=2))
 
 
 def _create_parser() -> argparse.ArgumentParser:

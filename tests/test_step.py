@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 from fullmatch_jax.config import as_config
 from fullmatch_jax.data.dataset import Split
 from fullmatch_jax.data.sampling import Pool
+from fullmatch_jax.errors import InputError
 from fullmatch_jax.training import (
     devices,
     dispatch,
@@ -54,6 +55,12 @@ def test_a_loop_on_four_devices_agrees_with_single_steps_on_one(weak_pass):
     assert_close(
         dispatch.in_one_dispatch(one_step, mesh, state, data)(state, 9), expected
     )
+
+
+def test_full_memory_gets_advice():
+    advice = pytest.raises(InputError, match="rematerialize=true")
+    with advice, devices.explaining_full_memory():
+        jax.numpy.ones((2**30, 2**28)).block_until_ready()
 
 
 def test_hidden_labels_never_reach_the_weights():

@@ -20,7 +20,7 @@ def identity(image: Array, _: Array) -> Array:
 
 def autocontrast(image: Array, _: Array) -> Array:
     """Stretches each channel to span 0 to 255."""
-    height, width, _ = image.shape
+    height, width = image.shape[:2]
     rows = image.reshape(height, -1)  # Three channels alone are too few to vectorize.
     low = rows.min(axis=0).reshape(width, -1).min(axis=0).astype(jnp.int32)
     span = rows.max(axis=0).reshape(width, -1).max(axis=0) - low

@@ -1,7 +1,8 @@
 """The devices that a run uses, and how arrays lie on them."""
 
 import collections
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -46,6 +47,20 @@ def peak_memory() -> dict[str, int]:
     """Returns the most memory that an accelerator has had in use, as a metric."""
     peak = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
     return {"peak_device_bytes": peak} if peak else {}
+
+
+@contextlib.contextmanager
+def explaining_full_memory() -> Iterator[None]:
+    """Turns a device's running out of memory into an error that says what to change."""
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise InputError(
+            f"The step does not fit a device's memory ({str(error).splitlines()[0]}). "
+            "Set rematerialize=true or feed=streaming, or use more devices."
+        ) from error
 
 
 def replicated(mesh: Mesh) -> NamedSharding:

@@ -101,7 +101,7 @@ def train(
         if log:
             stack.callback(log.close)
         if step < config.num_steps:
-            with feed(state) as advance:
+            with devices.explaining_full_memory(), feed(state) as advance:
                 loop.run_loop(config, state, advance, score, checkpoints, log)
         elif hosts.gather(log and step not in [x["step"] for x in log.evaluations])[0]:
             scores = score(state.averaged_params, state.batch_stats)

@@ -1,0 +1,36 @@
+"""The benchmark's machinery, on processes that only claim a speed."""
+
+import sys
+
+import pytest
+
+from benchmarks import measures, race
+from benchmarks.__main__ import report
+
+CLAIMS = """
+import sys, time
+while True:
+    with open("log", "a") as file:
+        print('{"steps_per_second": %s}' % sys.argv[1], file=file)
+    time.sleep(0.01)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_race_reports_each_side_and_a_failure(tmp_path):
+    def command(name, *arguments):
+        return race.Command([sys.executable, "-c", *arguments], tmp_path / name / "log")
+
+    commands = {"ours": command("a", CLAIMS, "50"), "usb": command("b", CLAIMS, "20")}
+    timings = race.race(commands, turns=2, seconds=0)
+    row = {name: timing._asdict() for name, timing in timings.items()}
+    assert "| step | 20 ms | 50 ms | 2.50 |" in report({"step": row})
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        race.race({"ours": command("c", "1 / 0")}, turns=1)
+
+
+def test_the_floor_counts_resnet_50s_published_arithmetic():
+    # torchvision gives 4.09 billion multiplications.
+    assert measures.forward_cost("resnet-50", 224)["flops"] == pytest.approx(
+        8.18e9, 1e-3
+    )
