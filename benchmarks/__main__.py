@@ -3,14 +3,15 @@
 import argparse
 import json
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
 from benchmarks.suite import NETWORKS, Suite
 
 PARTS = (
-    "steps",
     "overheads",
+    "steps",
     "augmentation",
     "feed",
     "evaluation",
@@ -68,7 +69,7 @@ def main():
         help="default: all; on a GPU, the first two",
     )
     parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=NETWORKS)
-    parser.add_argument("--turns", type=int, default=5, help="for each side of a row")
+    parser.add_argument("--turns", type=int, default=3, help="for each side of a row")
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks"))
     options = parser.parse_args()
     if options.peer and not shutil.which(options.peer):
@@ -87,6 +88,7 @@ def main():
                 (output / "results.json").write_text(json.dumps(results, indent=2))
                 (output / "results.md").write_text(report(results))
     print(report(results))
+    sys.exit(any("failed" in figures for figures in results.values()))
 
 
 if __name__ == "__main__":

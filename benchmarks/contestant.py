@@ -12,11 +12,10 @@ def main(tasks):
     A task takes its options and returns an iterator, each item of which is one step.
     """
     name, log, options = sys.argv[1], Path(sys.argv[2]), json.loads(sys.argv[3])
-    count, start = 0, time.perf_counter()
-    for extras in tasks[name](**options):
-        count += 1
+    logged, start = 0, time.perf_counter()
+    for step, extras in enumerate(tasks[name](**options), 1):
         if (now := time.perf_counter()) - start > 0.3:
-            line = {"steps_per_second": count / (now - start)}
+            line = {"step": step, "steps_per_second": (step - logged) / (now - start)}
             with log.open("a") as file:
                 print(json.dumps(line | (extras() if extras else {})), file=file)
-            count, start = 0, now
+            logged, start = step, now

@@ -1,10 +1,12 @@
 """Times processes in turn: while one runs, the others are frozen by SIGSTOP.
 
-Each process appends lines with `steps_per_second` to a log, as the trainer does. Its
-loader is frozen with it, so it neither disturbs another's turn nor gains a head start.
+Each process appends lines with `step` and `steps_per_second` to a log, as the trainer
+does. Its loader is frozen with it, so it neither disturbs another's turn nor gains a
+head start.
 """
 
 import contextlib
+import itertools
 import json
 import os
 import signal
@@ -84,9 +86,10 @@ class Runner:
         self.signal(signal.SIGCONT)
         self.wait_for(first)
         time.sleep(seconds)
-        lines = self.wait_for(first + 1)[first:]
+        lines = self.wait_for(first + 1)[first - 1 :]
         self.signal(signal.SIGSTOP)
-        return statistics.mean(1 / line["steps_per_second"] for line in lines)
+        counts = [b["step"] - a["step"] for a, b in itertools.pairwise(lines)]
+        return statistics.fmean([1 / x["steps_per_second"] for x in lines[1:]], counts)
 
     def peak_bytes(self):
         """Returns its peak, with what only its children hold at present."""

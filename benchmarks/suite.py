@@ -51,7 +51,7 @@ class Suite:
                     dataset=f"{kind}:{path}",
                     num_labels=40,
                     feed="streaming" if streamed else "resident",
-                    log_every=1 if self.on_cpu else 64,
+                    log_every=1 if self.on_cpu else 16,
                     **shared,
                 ),
                 "usb": self.task("usb", "train", **peer),
@@ -144,7 +144,11 @@ class Suite:
     def race(self, commands, **options):
         if not self.peer_python:
             commands = {"ours": commands["ours"]}
-        timings = race.race(commands, self.turns, **options)
+        try:
+            timings = race.race(commands, self.turns, **options)
+        except RuntimeError as error:  # The other rows are still worth having.
+            print(error, file=sys.stderr)
+            return {"failed": str(error).splitlines()[-1]}
         return {name: timing._asdict() for name, timing in timings.items()}
 
     def trainer(self, config, **settings):

@@ -131,6 +131,7 @@ def create_fixmatch(
 
 def tune(algorithm, compiled):
     """Adds bfloat16, channels-last, pinned memory and one fused weight average."""
+    algorithm.use_cat = False  # USB's own switch for a weak pass with no gradient.
     algorithm.amp_cm = functools.partial(torch.autocast, DEVICE, torch.bfloat16)
     for loader in algorithm.loader_dict.values():
         loader.pin_memory = DEVICE == "cuda"

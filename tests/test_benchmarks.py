@@ -9,9 +9,9 @@ from benchmarks.__main__ import report
 
 CLAIMS = """
 import sys, time
-while True:
+for step in range(10**6):
     with open("log", "a") as file:
-        print('{"steps_per_second": %s}' % sys.argv[1], file=file)
+        print('{"step": %d, "steps_per_second": %s}' % (step, sys.argv[1]), file=file)
     time.sleep(0.01)
 """
 
