@@ -26,6 +26,8 @@ def run(*subcommand: str) -> None:
     memory.restart_with_huge_pages()
     # TensorFlow only moves data here, and it would print a notice about this.
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+    # Or paths in a bucket would go through TensorFlow wherever that is installed.
+    os.environ.setdefault("EPATH_USE_TF", "0")
     main([*subcommand, *sys.argv[1:]])
 
 

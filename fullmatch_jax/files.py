@@ -40,7 +40,9 @@ def absolute_path(path: PathLike, start: PathLike = "") -> epath.Path:
     if not in_bucket(path):
         return epath.Path(Path(path).expanduser().resolve())
     try:
-        fsspec.get_filesystem_class(str(path).partition("://")[0])
+        if not str(path).startswith("gs://"):
+            raise ValueError("a path must be local, or start with gs://")
+        fsspec.get_filesystem_class("gs")
     except (ImportError, ValueError) as error:
         raise InputError(f"Cannot open {path}: {error}") from error
     return epath.Path(path)
@@ -54,6 +56,12 @@ def list_folder(folder: PathLike) -> list[Entry]:
         # A bucket may list the folder itself.
         if not prefix.endswith(name := info["name"].rstrip("/")):
             path = f"{prefix}/{name.rpartition('/')[2]}"
+            if info.get("islink"):  # A listing describes the link, not its target.
+                info = (
+                    _system(path).info(os.path.realpath(path))
+                    if Path(path).exists()
+                    else info
+                )
             is_folder = info["type"] == "directory"
             entries.append(Entry(path, is_folder, info["size"], str(info.get("mtime"))))
     return entries

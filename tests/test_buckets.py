@@ -33,7 +33,7 @@ class Bucket(MemoryFileSystem):
 
 @pytest.fixture
 def bucket(monkeypatch):
-    monkeypatch.setattr(gpath, "_is_tf_installed", lambda: False)
+    monkeypatch.setattr(gpath, "_is_tf_installed", lambda: False)  # As in a command.
     for protocol in Bucket.protocol:
         fsspec.register_implementation(protocol, Bucket, clobber=True)
     yield Bucket()
@@ -74,4 +74,4 @@ def test_a_record_and_logs_in_a_bucket_survive_a_resume(bucket, tmp_path):
 
 def test_an_unknown_kind_of_url_is_refused():
     with pytest.raises(InputError, match="Cannot open"):
-        files.absolute_path("nowhere://bucket/run")
+        files.absolute_path("file:///run")

@@ -15,6 +15,7 @@ from jax.sharding import Mesh
 from fullmatch_jax import models
 from fullmatch_jax.cpu import convolution
 from fullmatch_jax.models.layers import BatchNorm
+from fullmatch_jax.training import devices
 
 
 @pytest.fixture(autouse=True)
@@ -108,6 +109,14 @@ def test_batch_norm_is_flaxs(train):
 
     flax = nn.BatchNorm(use_running_average=not train, momentum=0, epsilon=1e-3)
     assert_close(outcome(BatchNorm(train, 1e-3)), outcome(flax))
+
+
+def test_cpu_devices_share_one_copy_of_the_data():
+    unaligned = np.zeros(2**20, np.uint8)[1:]
+    shards = devices.replicate(unaligned, devices.create_mesh()).addressable_shards
+    assert (
+        len(shards) == 4 and len({s.data.unsafe_buffer_pointer() for s in shards}) == 1
+    )
 
 
 def run(program, tmp_path, **environment):

@@ -111,6 +111,27 @@ def test_a_folders_unlabeled_images_make_no_class(tmp_path, place):
     assert np.bincount(dataset.train.labels + 1).tolist() == [1, 20, 20, 20]
 
 
+@pytest.mark.parametrize("name", ["train", "train/2", "test/2", "train/1/001.png"])
+def test_a_link_counts_as_what_it_points_to(tmp_path, name):
+    root = helpers.write_folder(tmp_path / "data")
+
+    def fingerprints():
+        dataset = load_dataset(f"folder:{root}")
+        return dataset.train.fingerprint, dataset.held_out["test"].fingerprint
+
+    expected = fingerprints()
+    (root / name).symlink_to((root / name).rename(tmp_path / "elsewhere"))
+    (root / "train/dangling").symlink_to(tmp_path / "nowhere")
+    assert fingerprints() == expected
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.float32])
+def test_pixels_with_no_fixed_range_are_refused(tmp_path, dtype):
+    Image.fromarray(np.full((8, 8), 200, dtype)).save(tmp_path / "a.tif")
+    with pytest.raises(InputError, match="no fixed range"):
+        images.load_image(ImageFiles([str(tmp_path / "a.tif")]), 0, (8, 8, 3))
+
+
 def test_a_folders_fingerprint_follows_content(tmp_path):
     root = helpers.write_folder(tmp_path)
     fingerprints = set()

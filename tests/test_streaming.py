@@ -73,6 +73,15 @@ def test_a_file_that_cannot_be_read_is_named(tmp_path):
         list(batches)
 
 
+def test_a_bad_file_stops_a_streamed_run_before_it_starts(tiny, tmp_path):
+    root = helpers.write_folder(tmp_path / "data")
+    (root / "test/1/004.png").write_text("damaged")
+    settings = tiny | {"dataset": f"folder:{root}", "feed": "streaming"}
+    with pytest.raises(InputError, match=r"004\.png"):
+        fullmatch_jax.train(settings, tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
 def test_a_run_may_change_its_feed_and_rematerialize(tiny, tmp_path):
     settings = tiny | {"num_steps": 12, "checkpoint_every": 4, "crop_fraction": 0.8}
     fullmatch_jax.train(settings, tmp_path)

@@ -56,7 +56,7 @@ def test_a_resume_trims_the_logs_and_may_find_the_data_elsewhere(tiny, finished,
     for step in (50, 60):
         shutil.rmtree(copy / "checkpoints" / str(step))
     with (copy / "metrics.jsonl").open("a") as file:
-        file.write('{"step": 6')
+        file.write('\0\0\0\n{"step": 6')
     moved = helpers.write_npz(copy.parent / "moved.npz")
     assert fullmatch_jax.evaluate(copy, dataset=f"npz:{moved}")["step"] == 40
     fullmatch_jax.train(tiny | {"dataset": f"npz:{moved}", "log_every": 10}, copy)
@@ -72,6 +72,16 @@ def test_a_resume_trims_the_logs_and_may_find_the_data_elsewhere(tiny, finished,
 def test_a_finished_run_only_gives_its_result_again(tiny, finished, copy):
     (copy / "result.json").unlink()
     assert fullmatch_jax.train(tiny, copy) == finished[1]
+    assert helpers.logged(copy) == helpers.logged(finished[0])
+
+
+def test_a_result_outlives_its_checkpoints(tiny, finished, copy):
+    shutil.rmtree(copy / "checkpoints")
+    with pytest.raises(InputError, match="no checkpoint"):
+        fullmatch_jax.evaluate(copy)
+    assert not (copy / "checkpoints").exists()
+    with pytest.raises(InputError, match="finished run"):
+        fullmatch_jax.train(tiny, copy)
     assert helpers.logged(copy) == helpers.logged(finished[0])
 
 

@@ -4,6 +4,7 @@ import io
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import tqdm
 from PIL import Image, ImageOps
 
 from fullmatch_jax import hardware
@@ -30,6 +31,12 @@ def load_images(
     with ThreadPoolExecutor(hardware.num_cores()) as pool:
         list(pool.map(fill, range(0, len(rows), _TASK_IMAGES)))
     return pixels
+
+
+def check_images(images: np.ndarray | EncodedImages, rows: range) -> None:
+    """Decodes images only to find one that cannot be decoded."""
+    for start in tqdm.trange(0, len(rows), 1024, desc="Checking images", delay=2):
+        load_images(images, rows[start : start + 1024], (1, 1, 1))
 
 
 def load_image(
@@ -60,8 +67,8 @@ def _decode(content: bytes, least_side: int) -> Image.Image:
     # A large JPEG decodes several times faster at a fraction of its size.
     image.draft(None, (2 * least_side, 2 * least_side))
     ImageOps.exif_transpose(image, in_place=True)
-    if image.mode == "F":
-        raise ValueError("floating-point pixels have no fixed range")
+    if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
+        raise ValueError("signed, 32-bit and floating-point pixels have no fixed range")
     if image.mode.startswith("I"):  # Converting 16 bits directly would clip to white.
         return Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
     if image.has_transparency_data:

@@ -1,8 +1,10 @@
 """Saves and restores the training state. Nothing else knows about Orbax."""
 
+import textwrap
 from types import TracebackType
 from typing import Any, Self
 
+import jax
 from etils import epath
 from orbax.checkpoint import v1 as ocp
 
@@ -57,9 +59,12 @@ class Checkpoints:
         """Loads the newest checkpoint into the shapes and shardings of `target`."""
         try:
             return self._checkpointer.load(self.latest_step, target)
+        except jax.errors.JaxRuntimeError:
+            raise  # A device's fault or a host's, and not the file's.
         except Exception as error:  # Orbax and TensorStore raise many kinds.
+            cause = textwrap.shorten(str(error.__cause__ or error), 300)
             raise InputError(
                 f"Cannot read the checkpoint {self._directory / str(self.latest_step)} "
-                f"({type(error).__name__}). If it is damaged, move it out of that "
-                "folder to fall back on the one before."
+                f"({cause}). If it is damaged, move it out of that folder to fall back "
+                "on the one before."
             ) from error

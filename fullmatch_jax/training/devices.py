@@ -82,6 +82,9 @@ def jit(function: Callable[..., Any], mesh: Mesh, **options: Any) -> Any:
 
 def replicate(arrays: Any, mesh: Mesh) -> Any:
     """Copies a tree of arrays, which every host has, to every device."""
+    if platform(mesh) == "cpu":
+        # CPU devices share an array without a copy, once it is aligned as JAX's are.
+        arrays = jax.tree.map(lambda x: np.asarray(jnp.asarray(x)), arrays)
     return jax.make_array_from_process_local_data(replicated(mesh), arrays)
 
 

@@ -1,10 +1,12 @@
 """Averages the steps' metrics, and writes them to metrics.jsonl and TensorBoard."""
 
+import contextlib
 import json
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -44,11 +46,10 @@ class MetricsLog:
         self._local = Path(self._staging.name if self._staging else folder)
 
         stored = (folder / _LINES).read_bytes() if (folder / _LINES).exists() else b""
-        # What follows the last newline is empty, or a line that a kill cut short.
-        lines = stored.split(b"\n")[:-1]
-        kept = [line + b"\n" for line in lines if json.loads(line)["step"] <= step]
-        files.write_whole(epath.Path(self._local / _LINES), b"".join(kept))
-        self.evaluations = [json.loads(line) for line in kept if b'"top1"' in line]
+        kept = [line for line in _parse_lines(stored) if line["step"] <= step]
+        text = "".join(json.dumps(line) + "\n" for line in kept)
+        files.write_whole(epath.Path(self._local / _LINES), text.encode())
+        self.evaluations = [line for line in kept if "top1" in line]
         self._events = tensorboardX.SummaryWriter(
             str(self._local / "tensorboard"),
             purge_step=step + 1,
@@ -81,3 +82,9 @@ class MetricsLog:
         self.publish()
         if self._staging:
             self._staging.cleanup()
+
+
+def _parse_lines(content: bytes) -> Iterator[dict[str, Any]]:
+    for line in content.splitlines():
+        with contextlib.suppress(ValueError):  # A crash can leave a line broken.
+            yield json.loads(line)

@@ -56,6 +56,11 @@ def default_path(config: Config) -> str:
     return f"runs/{dataset}-{config.method}-{config.num_labels or 'all'}-{config.seed}"
 
 
+def exists(folder: epath.Path) -> bool:
+    """Says whether a run has been started in the folder."""
+    return (folder / _RECORD).exists()
+
+
 def read_record(folder: files.PathLike) -> Record:
     """Reads a run folder's record."""
     path = files.absolute_path(folder) / _RECORD
@@ -79,7 +84,7 @@ def read_record(folder: files.PathLike) -> Record:
 
 def check_settings(folder: epath.Path, config: Config) -> None:
     """Refuses a folder that holds anything but a run with these settings."""
-    if (folder / _RECORD).exists():
+    if exists(folder):
         there, here = map(dataclasses.asdict, (read_record(folder).config, config))
         differences = [
             f"{name} is {there[name]} there and {here[name]} here"
@@ -124,7 +129,7 @@ def claim(
                 folder.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(_lock(folder))
                 check_settings(folder, record.config)
-                if (folder / _RECORD).exists():
+                if exists(folder):
                     check_data(folder, record)
         if jax.process_count() > 1:
             _check_shared(folder)

@@ -72,7 +72,10 @@ def train(
     hosts.check_equal(record.fingerprints)
     learner = _create_learner(record, mesh)
     # Decoding comes before the claim, so that a bad image leaves no run folder behind.
+    is_new = hosts.gather(hosts.is_first() and not run_folder.exists(folder))[0]
     with hosts.together():
+        if is_new:
+            feeds.check_files(config, data.dataset)
         feed = feeds.create_feed(config, data, learner, mesh)
         resident = feeds.is_resident(config, data.dataset)
         score = _create_evaluator(config, data.dataset, mesh, keep_decoded=resident)
@@ -91,6 +94,11 @@ def train(
         )
         step = checkpoints.latest_step or 0
         hosts.check_equal({"the latest checkpoint": step})
+        if not step and (folder / "result.json").exists():
+            raise InputError(
+                f"{folder} holds a finished run without its checkpoints. Choose "
+                "another --workdir to train again."
+            )
         if step:
             _say(f"Resuming from step {step}")
             state = _restore(learner, checkpoints, mesh)
@@ -137,9 +145,9 @@ def evaluate(workdir: str | os.PathLike[str], **overrides: Any) -> dict[str, Any
     run_folder.check_data(
         folder, dataclasses.replace(record, fingerprints=fingerprints)
     )
+    if not any(path.name.isdigit() for path in folder.glob("checkpoints/*")):
+        raise InputError(f"{folder} has no checkpoint.")
     with Checkpoints(folder / "checkpoints") as checkpoints:
-        if checkpoints.latest_step is None:
-            raise InputError(f"{folder} has no checkpoint yet.")
         state = _restore(_create_learner(record, mesh), checkpoints, mesh)
     score = _create_evaluator(config, dataset, mesh, keep_decoded=False)
     return {"step": int(state.step), **score(state.averaged_params, state.batch_stats)}
