@@ -18,18 +18,18 @@ from fullmatch_jax.training import devices, experiment, feeds, loop, metrics
 from fullmatch_jax.training.checkpoints import Checkpoints
 
 
-def seconds(function, repeats=7):
-    """Returns the median time of a call, after one to warm up."""
+def seconds(function, choose=statistics.median, repeats=30):
+    """Times a call, after one to warm up."""
     times = []
     for _ in range(repeats + 1):
         start = time.perf_counter()
         jax.block_until_ready(function())
         times.append(time.perf_counter() - start)
-    return statistics.median(times[1:])
+    return choose(times[1:])
 
 
 def hardware():
-    """The device, and the rates that it reaches in the step's precision."""
+    """The device, and the best rates that it reaches in the step's precision."""
     on_cpu = jax.default_backend() == "cpu"
     dtype, side = (jnp.float32, 2048) if on_cpu else (jnp.bfloat16, 8192)
     matrix, vector = jnp.ones((side, side), dtype), [jnp.ones(16 * side**2, dtype)]
@@ -43,8 +43,8 @@ def hardware():
         "platform": jax.default_backend(),
         "device": jax.devices()[0].device_kind,
         "jax": jax.__version__,
-        "flops": 2 * side**3 / seconds(lambda: matrix @ matrix),
-        "bandwidth": 2 * vector[0].nbytes / seconds(touch),
+        "flops": 2 * side**3 / seconds(lambda: matrix @ matrix, min),
+        "bandwidth": 2 * vector[0].nbytes / seconds(touch, min),
         "value_bytes": matrix.itemsize,
     }
 

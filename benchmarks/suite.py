@@ -55,7 +55,7 @@ class Suite:
                     **shared,
                 ),
                 "usb": self.task("usb", "train", **peer),
-                # On a CPU, torch.compile makes USB's networks no faster.
+                # On a CPU, torch.compile takes minutes and gains less than the noise.
                 "tuned": self.task(
                     "usb", "train", tuned=True, compiled=not self.on_cpu, **peer
                 ),

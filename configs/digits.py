@@ -21,5 +21,5 @@ def get_config() -> Config:
         weight_decay=2e-3,
         log_every=50,
         eval_every=250,
-        checkpoint_every=500,
+        checkpoint_every=1500,
     )

@@ -1,5 +1,6 @@
-"""Huge pages for the heap. This imports no JAX, so that a restart is quick."""
+"""glibc's heap. This imports no JAX, so that a restart is quick."""
 
+import ctypes
 import os
 import platform
 import sys
@@ -14,6 +15,16 @@ def restart_with_huge_pages() -> None:
     the faults take an eighth of the step. glibc reads the setting only at start.
     """
     tunables = os.environ.get("GLIBC_TUNABLES", "")
-    if platform.libc_ver()[0] == "glibc" and _TUNABLE not in tunables:
+    if _has_glibc() and _TUNABLE not in tunables:
         os.environ["GLIBC_TUNABLES"] = f"{tunables}:{_TUNABLE}=1".lstrip(":")
         os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+
+
+def release_free_memory() -> None:
+    """Gives the system back what the compiler has used and freed."""
+    if _has_glibc():
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _has_glibc() -> bool:
+    return platform.libc_ver()[0] == "glibc"

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
+from fullmatch_jax.cpu import memory
 from fullmatch_jax.methods.interface import Metrics
 from fullmatch_jax.training import devices
 from fullmatch_jax.training.step import TrainState
@@ -34,7 +35,9 @@ def repeatedly(step: Step, mesh: Mesh, state: TrainState, data: Any) -> Advance:
 
 def compile_step(step: Callable[..., Outcome], mesh: Mesh, *arguments: Any) -> Any:
     """Compiles a step so that the next state takes the memory of the last."""
-    return devices.jit(step, mesh, donate_argnums=0).lower(*arguments).compile()
+    compiled = devices.jit(step, mesh, donate_argnums=0).lower(*arguments).compile()
+    memory.release_free_memory()
+    return compiled
 
 
 def step_by_step(step: Step, inputs: Iterator[Any]) -> Advance:
