@@ -25,7 +25,7 @@ def tune_process(config: ConfigLike) -> None:
     # Hosts that compile together can hang if only some of them find the result cached.
     if jax.distributed.is_initialized():
         return
-    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         folder = platformdirs.user_cache_path("fullmatch-jax") / "compiled"
         nearest = next(path for path in (folder, *folder.parents) if path.exists())
         if os.access(nearest, os.W_OK):
@@ -42,4 +42,4 @@ def tune_process(config: ConfigLike) -> None:
 def asked_for_cpu() -> bool:
     """Says whether the user has told JAX to leave any accelerator alone."""
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    return hidden or str(jax.config.jax_platforms).startswith("cpu")  # type: ignore[attr-defined]
+    return hidden or str(jax.config.values["jax_platforms"]).startswith("cpu")

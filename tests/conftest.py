@@ -8,6 +8,7 @@ import pytest
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 # Compiling is most of the suite's time, and many tests compile the same step.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _cache = tempfile.TemporaryDirectory()
     os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name

@@ -13,6 +13,13 @@ import fullmatch_jax
 from fullmatch_jax.errors import InputError
 from tests import helpers
 
+
+@pytest.fixture(autouse=True)
+def optimized(monkeypatch):
+    """Compiles as a user's run does."""
+    monkeypatch.delenv("XLA_FLAGS")
+
+
 # Runs the trainer, which kills itself just before an operation on a matching path.
 KILLED_AT = """
 import os, re, signal, sys

@@ -6,7 +6,7 @@ import re
 import jax
 import numpy as np
 import pytest
-from jax.sharding import AbstractMesh, Mesh
+from jax.sharding import AbstractMesh, AxisType, Mesh
 
 from fullmatch_jax.config import as_config, load_config
 from fullmatch_jax.data.sampling import Pool
@@ -65,7 +65,9 @@ def moved_arrays(compiled):
 def test_the_imagenet_step_lowers_for_64_accelerators(platform, feed, monkeypatch):
     monkeypatch.setattr(devices, "platform", lambda mesh: platform)
     config = load_config("imagenet", method="fullflex")
-    traced = trace(config, feed, AbstractMesh((64,), ("batch",)), 1000, 1_281_167)
+    traced = trace(
+        config, feed, AbstractMesh((64,), ("batch",), (AxisType.Auto,)), 1000, 1_281_167
+    )
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     assert "num_partitions = 64" in text and "256x56x56x256xbf16" in text
     assert "callback" not in text

@@ -60,7 +60,7 @@ def test_a_loop_on_four_devices_agrees_with_single_steps_on_one(weak_pass):
 def test_full_memory_gets_advice():
     advice = pytest.raises(InputError, match="rematerialize=true")
     with advice, devices.explaining_full_memory():
-        jax.numpy.ones((2**30, 2**28)).block_until_ready()
+        jax.numpy.ones((2**24, 2**23)).block_until_ready()
 
 
 def test_hidden_labels_never_reach_the_weights():

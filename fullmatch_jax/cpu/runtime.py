@@ -20,7 +20,7 @@ _LEAST_PIXELS = 2**14
 def split_into_devices(batch_size: int, pixels_per_step: int) -> None:
     """Sets the number of CPU devices, unless the user has. Call it before JAX runs."""
     flags = os.environ.get("XLA_FLAGS", "")
-    if jax.config.jax_num_cpu_devices < 0 and "device_count" not in flags:  # type: ignore[attr-defined]
+    if jax.config.values["jax_num_cpu_devices"] < 0 and "device_count" not in flags:
         most = min(hardware.num_cores(), _MAX_DEVICES, pixels_per_step // _LEAST_PIXELS)
         count = max(n for n in range(1, max(most, 1) + 1) if batch_size % n == 0)
         jax.config.update("jax_num_cpu_devices", count)
