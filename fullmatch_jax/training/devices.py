@@ -58,7 +58,7 @@ def explaining_full_memory() -> Iterator[None]:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         raise InputError(
-            f"The step does not fit a device's memory ({str(error).splitlines()[0]}). "
+            f"The run does not fit a device's memory ({str(error).splitlines()[0]}). "
             "Set rematerialize=true or feed=streaming, or use more devices."
         ) from error
 

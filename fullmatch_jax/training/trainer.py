@@ -71,9 +71,9 @@ def train(
     )
     hosts.check_equal(record.fingerprints)
     learner = _create_learner(record, mesh)
-    # Decoding comes before the claim, so that a bad image leaves no run folder behind.
     is_new = hosts.gather(hosts.is_first() and not run_folder.exists(folder))[0]
-    with hosts.together():
+    # Decoding comes before the claim, so that a bad image leaves no run folder behind.
+    with hosts.together(), devices.explaining_full_memory():
         if is_new:
             feeds.check_files(config, data.dataset)
         feed = feeds.create_feed(config, data, learner, mesh)
