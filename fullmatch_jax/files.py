@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import fsspec
 import numpy as np
+import platformdirs
 from etils import epath
 
 from fullmatch_jax.errors import InputError
@@ -39,13 +40,20 @@ def absolute_path(path: PathLike, start: PathLike = "") -> epath.Path:
         path = epath.Path(start or ".") / Path(path).expanduser()
     if not in_bucket(path):
         return epath.Path(Path(path).expanduser().resolve())
+    if not str(path).startswith("gs://"):
+        raise InputError(
+            f"Cannot open {path}: a path must be local, or start with gs://"
+        )
     try:
-        if not str(path).startswith("gs://"):
-            raise ValueError("a path must be local, or start with gs://")
         fsspec.get_filesystem_class("gs")
-    except (ImportError, ValueError) as error:
+    except ImportError as error:
         raise InputError(f"Cannot open {path}: {error}") from error
     return epath.Path(path)
+
+
+def cache_folder() -> Path:
+    """Returns the user's folder for what the package can make again."""
+    return platformdirs.user_cache_path("fullmatch-jax")
 
 
 def list_folder(folder: PathLike) -> list[Entry]:
@@ -56,12 +64,9 @@ def list_folder(folder: PathLike) -> list[Entry]:
         # A bucket may list the folder itself.
         if not prefix.endswith(name := info["name"].rstrip("/")):
             path = f"{prefix}/{name.rpartition('/')[2]}"
-            if info.get("islink"):  # A listing describes the link, not its target.
-                info = (
-                    _system(path).info(os.path.realpath(path))
-                    if Path(path).exists()
-                    else info
-                )
+            # A listing describes a link, and not its target.
+            if info.get("islink") and Path(path).exists():
+                info = _system(path).info(os.path.realpath(path))
             is_folder = info["type"] == "directory"
             entries.append(Entry(path, is_folder, info["size"], str(info.get("mtime"))))
     return entries
@@ -90,4 +95,4 @@ def write_array(path: epath.Path, array: np.ndarray) -> None:
 
 
 def _system(path: str) -> fsspec.AbstractFileSystem:
-    return fsspec.filesystem(path.partition("://")[0] if in_bucket(path) else "file")
+    return fsspec.filesystem("gs" if in_bucket(path) else "file")

@@ -3,9 +3,8 @@
 import os
 
 import jax
-import platformdirs
 
-from fullmatch_jax import hardware
+from fullmatch_jax import files, hardware
 from fullmatch_jax.config import ConfigLike, as_config
 from fullmatch_jax.cpu import runtime
 
@@ -13,7 +12,7 @@ _CACHE_BYTES = 2**30
 
 
 def tune_process(config: ConfigLike) -> None:
-    """Makes this process as fast as the `fullmatch` command. Call it before JAX runs.
+    """Gives JAX the `fullmatch` command's settings. Call it before JAX runs.
 
     It keeps compiled programs in the user's cache folder. On a machine with no
     accelerator, it also makes each core a device.
@@ -26,7 +25,7 @@ def tune_process(config: ConfigLike) -> None:
     if jax.distributed.is_initialized():
         return
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        folder = platformdirs.user_cache_path("fullmatch-jax") / "compiled"
+        folder = files.cache_folder() / "compiled"
         nearest = next(path for path in (folder, *folder.parents) if path.exists())
         if os.access(nearest, os.W_OK):
             jax.config.update("jax_compilation_cache_dir", str(folder))

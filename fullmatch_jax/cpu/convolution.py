@@ -145,7 +145,6 @@ def _patch_gradients(stride: int, x: Array, kernel: Array, dy: Array) -> Pair:
     def kernel_gradient(x: Array, dy: Array) -> tuple[None, Array]:
         return None, jnp.einsum("nhwi,nhwo->io", to_patches(x), dy)
 
-    # Two loops, so that the first layer's input gradient is dropped as unused.
     dx, _ = input_gradient(dy) if stride == 1 else _by_chunks(input_gradient, dy)
     return dx, _by_chunks(kernel_gradient, x, dy)[1].reshape(kernel.shape)
 

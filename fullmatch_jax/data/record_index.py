@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
-import platformdirs
 import tqdm
 from etils import epath
 from tensorflow_datasets.proto import tf_example_pb2
@@ -67,7 +66,7 @@ def load_index(
     # Without their folder, which each host may see under another path.
     versions = [(e.name, e.size, e.modified) for e in map(listing.__getitem__, paths)]
     digest = hashlib.sha256(repr((versions, lengths, keys, _ROW)).encode()).hexdigest()
-    homes = (folder, epath.Path(platformdirs.user_cache_dir("fullmatch-jax")))
+    homes = (folder, epath.Path(files.cache_folder()))
     copies = [home / "fullmatch-index" / f"{digest[:32]}.npy" for home in homes]
 
     for copy in copies:
