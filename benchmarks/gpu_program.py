@@ -19,6 +19,7 @@ from jax.sharding import Mesh
 from fullmatch_jax import load_config
 from fullmatch_jax.data.sampling import Pool
 from fullmatch_jax.training import devices, dispatch, experiment, feeds
+from fullmatch_jax.training.network import Network
 
 H100 = """
 platform_name: "CUDA"
@@ -43,7 +44,8 @@ def compile_loop(config, num_classes=10, num_images=50_000):
         "h100", "cuda", target_config=H100, topology="1x1x1"
     )
     mesh = Mesh(topology.devices, ("batch",))
-    learner = experiment.create_learner(config, num_classes, num_images, 3, mesh)
+    network, labels = Network(config, num_classes, 3), np.arange(num_classes)
+    learner = experiment.create_learner(network, labels, num_images, mesh)
     sampler = experiment.create_sampler(config, learner.method.views)
     shape = experiment.source_shape(config, 3)
     step = feeds.resident_step(learner, sampler, shape, mesh)

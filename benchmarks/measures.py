@@ -16,6 +16,7 @@ import fullmatch_jax
 from fullmatch_jax import files, models
 from fullmatch_jax.training import devices, experiment, feeds, loop, metrics
 from fullmatch_jax.training.checkpoints import Checkpoints
+from fullmatch_jax.training.network import Network
 
 
 def seconds(function, choose=statistics.median, repeats=30):
@@ -72,15 +73,17 @@ def overheads(config, steps, profile, **settings):
     """The seconds of a step with each method, of a log line and of a checkpoint."""
     config = fullmatch_jax.load_config(config, **settings)
     fullmatch_jax.tune_process(config)
-    mesh, data = devices.create_mesh(), experiment.load_data(config)
-    sizes = (10, len(data.dataset.train.labels), data.dataset.num_channels)
+    mesh, (dataset, labeled) = devices.create_mesh(), experiment.load_data(config)
+    network, labels = Network(config, 10, dataset.num_channels), dataset.train.labels
     advances, times = {}, {"fixmatch": [], "fullmatch": []}
     with contextlib.ExitStack() as stack:
         for config.method in times:
-            learner = experiment.create_learner(config, *sizes, mesh)
+            learner = experiment.create_learner(
+                network, labels[labeled], len(labels), mesh
+            )
             state = devices.jit(learner.init, mesh)(0)
-            feed = feeds.create_feed(config, data, learner, mesh)
-            advances[config.method] = stack.enter_context(feed(state))
+            feed = feeds.create_feed(config, dataset, learner, mesh)
+            advances[config.method] = stack.enter_context(feed(state, labeled))
         for turn in range(40):
             for method in sorted(times, reverse=turn % 2):
                 start = time.perf_counter()

@@ -12,6 +12,7 @@ from fullmatch_jax import hardware, losses
 from fullmatch_jax.data import streaming
 from fullmatch_jax.data.sampling import Pool
 from fullmatch_jax.training import devices, evaluation, experiment
+from fullmatch_jax.training.network import Network
 
 
 def augment(data):
@@ -48,17 +49,19 @@ def evaluate(**settings):
     config = fullmatch_jax.load_config("cifar10", **settings)
     fullmatch_jax.tune_process(config)
     mesh = devices.create_mesh()
-    state = devices.jit(experiment.create_learner(config, 10, 1, 3, mesh).init, mesh)(0)
+    network = Network(config, 10, 3)
+    learner = experiment.create_learner(network, np.arange(10), 10, mesh)
+    state = devices.jit(learner.init, mesh)(0)
     score = evaluation.create_evaluator(
-        experiment.create_model(config, 10, mesh),
+        network.whole(mesh),
         experiment.load_data(config).dataset.held_out,
-        experiment.image_shape(config, 3),
+        network.image_shape,
         mesh,
         config.eval_batch_size,
         keep_decoded=True,
     )
     while True:
-        score(state.averaged_params, state.batch_stats)
+        score(state.variables)
         yield
 
 

@@ -6,15 +6,37 @@ from typing import TYPE_CHECKING, Any
 from fullmatch_jax.config import Config, load_config
 
 if TYPE_CHECKING:
+    from fullmatch_jax.fitting import fit
+    from fullmatch_jax.inference import Predictor, export, predict
     from fullmatch_jax.process import tune_process
+    from fullmatch_jax.reporting import report
     from fullmatch_jax.training import evaluate, train
 
-__all__ = ["Config", "evaluate", "load_config", "train", "tune_process"]
+__all__ = [
+    "Config",
+    "Predictor",
+    "evaluate",
+    "export",
+    "fit",
+    "load_config",
+    "predict",
+    "report",
+    "train",
+    "tune_process",
+]
+
+# Imported late, so that `fullmatch_jax.losses` needs neither Flax nor Orbax.
+_MODULES = {
+    "fitting": ("fit",),
+    "inference": ("Predictor", "export", "predict"),
+    "process": ("tune_process",),
+    "reporting": ("report",),
+    "training": ("evaluate", "train"),
+}
 
 
 def __getattr__(name: str) -> Any:
-    # Imported late, so that `fullmatch_jax.losses` needs neither Flax nor Orbax.
-    if name in __all__:
-        module = "process" if name == "tune_process" else "training"
-        return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

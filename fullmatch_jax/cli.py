@@ -1,15 +1,15 @@
-"""The `fullmatch` command. Each subcommand is a thin call into the library."""
+"""The `fullmatch` command: it parses a command line, and reports failures."""
 
 import argparse
-import json
+import contextlib
 import os
 import signal
 import sys
 from collections.abc import Sequence
-from typing import Any, Literal, NoReturn, get_args, get_origin
+from typing import Any, NoReturn
 
 import fullmatch_jax
-from fullmatch_jax import config
+from fullmatch_jax import commands
 from fullmatch_jax.cpu import memory
 from fullmatch_jax.errors import DivergenceError, InputError
 
@@ -35,13 +35,19 @@ def main(argv: Sequence[str]) -> None:
     """Runs a command line, and reports a failure in one line."""
     try:
         arguments, overrides = _split_overrides(argv)
-        parser = _create_parser()
+        parser = _Parser(prog="fullmatch", description=fullmatch_jax.__doc__)
+        commands.add_commands(parser.add_subparsers(title="commands", required=True))
         options = parser.parse_args(arguments)
-        from fullmatch_jax.training import hosts  # Late, so that --help is quick.
-
-        job = (options.coordinator, options.num_processes, options.process_id)
-        with hosts.joined(*job):
-            options.run(options, overrides)
+        with _joining_hosts(options):
+            if "takes_settings" in options:
+                options.run(options, overrides)
+            elif overrides:
+                raise InputError(f"This command takes no {_OVERRIDE}KEY settings.")
+            else:
+                options.run(options)
+    except BrokenPipeError:  # As when the output goes to `head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)
     except (InputError, DivergenceError, OSError) as error:
         print("error:", " ".join(str(error).splitlines()), file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
@@ -49,73 +55,12 @@ def main(argv: Sequence[str]) -> None:
         sys.exit(128 + signal.SIGINT)
 
 
-def _train(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
-    settings = config.load_config(options.config, **overrides)
-    fullmatch_jax.tune_process(settings)
-    fullmatch_jax.train(settings, options.workdir)
+def _joining_hosts(options: argparse.Namespace) -> contextlib.AbstractContextManager:
+    if "coordinator" not in options:
+        return contextlib.nullcontext()
+    from fullmatch_jax.training import hosts  # Late, so that --help is quick.
 
-
-def _evaluate(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
-    from fullmatch_jax.training import hosts, run_folder
-
-    # With the run's own devices, the scores repeat to the last digit.
-    fullmatch_jax.tune_process(run_folder.read_record(options.workdir).config)
-    scores = fullmatch_jax.evaluate(options.workdir, **overrides)
-    if hosts.is_first():
-        print(json.dumps(scores, indent=2))
-
-
-def _create_parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="fullmatch", description=fullmatch_jax.__doc__)
-    commands = parser.add_subparsers(title="commands", required=True)
-
-    train = commands.add_parser(
-        "train",
-        help="train a classifier, or resume a run",
-        description="Trains a classifier. Running the same command again resumes.",
-        epilog=_describe_settings(),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    train.add_argument(
-        "--config",
-        default="digits",
-        help=f"a Python file, or one of: {', '.join(config.shipped_configs())} "
-        "(default: %(default)s)",
-    )
-    train.add_argument(
-        "--workdir",
-        metavar="RUN",
-        help="the run folder (default: runs/DATASET-METHOD-LABELS-SEED)",
-    )
-    train.set_defaults(run=_train)
-
-    evaluate = commands.add_parser(
-        "evaluate",
-        help="score a run's latest checkpoint",
-        description="Scores a run's latest checkpoint on its test set and prints JSON. "
-        "If the data has moved, pass --config.dataset or --config.data_dir.",
-    )
-    evaluate.add_argument("workdir", metavar="RUN", help="the run folder")
-    evaluate.set_defaults(run=_evaluate)
-
-    for command in (train, evaluate):
-        job = command.add_argument_group(
-            "several hosts", "A Slurm, MPI or TPU pod job is joined without these."
-        )
-        job.add_argument("--coordinator", metavar="HOST:PORT", help="of process 0")
-        job.add_argument("--num_processes", metavar="N", type=int, help="in the job")
-        job.add_argument("--process_id", metavar="I", type=int, help="from 0 to N - 1")
-    return parser
-
-
-def _describe_settings() -> str:
-    lines = ["settings, as --config.KEY=VALUE (shown: the value if a config has none):"]
-    for name, field in config.SETTINGS.items():
-        meaning = field.metadata["meaning"]
-        if get_origin(field.type) is Literal:
-            meaning += f" [{', '.join(get_args(field.type))}]"
-        lines.append(f"  {name}={field.default}\n      {meaning}")
-    return "\n".join(lines)
+    return hosts.joined(options.coordinator, options.num_processes, options.process_id)
 
 
 def _split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, Any]]:

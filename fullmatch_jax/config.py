@@ -13,6 +13,8 @@ from typing import Any, Literal, get_args, get_origin
 
 from fullmatch_jax.errors import InputError
 
+PRETRAINED = "pretrained:"
+
 
 def _setting(
     default: Any,
@@ -47,7 +49,9 @@ class Config:
     seed: int = _setting(0, "fixes the labeled subset, weights and batches")
     image_size: int = _setting(32, "the side of the network's input", low=1, high=4096)
     mean: tuple[float, ...] = _setting(
-        (0.5,), "the pixels' mean on a scale of 0 to 1; one value or three", high=1
+        (0.5,),
+        "the pixels' mean from 0 to 1, one or three; a pretrained model has its own",
+        high=1,
     )
     std: tuple[float, ...] = _setting(
         (0.25,), "their standard deviation, likewise", low=1e-3, high=1
@@ -72,6 +76,9 @@ class Config:
     )
     threshold: float = _setting(0.95, "the confidence a pseudo-label needs", high=1)
     unlabeled_weight: float = _setting(1.0, "scales the whole unlabeled loss")
+    alignment: bool | None = _setting(
+        None, "distribution alignment; none leaves it to the method"
+    )
     anl_weight: float = _setting(1.0, "scales ANL (the paper's alpha)")
     eml_weight: float = _setting(1.0, "scales EML (the paper's beta)")
     anl_images: Literal["all", "accepted", "rejected"] = _setting(
@@ -83,7 +90,18 @@ class Config:
     eml_form: Literal["bce", "ce"] = _setting("bce", "EML's kind of cross-entropy")
 
     # Network and optimizer.
-    model: str = _setting("wrn-28-2", "wrn-DEPTH-WIDTH, resnet-18 or resnet-50")
+    model: str = _setting(
+        "wrn-28-2", "wrn-DEPTH-WIDTH, resnet-DEPTH, or pretrained:HUB_NAME_OR_FOLDER"
+    )
+    freeze_backbone: bool = _setting(
+        False, "train only a head, on a pretrained model's cached features"
+    )
+    cached_views: int = _setting(
+        4, "strong views of each image for a frozen backbone", low=1, high=64
+    )
+    stochastic_depth: float = _setting(
+        0.0, "the chance of skipping a transformer's last branch", high=0.9
+    )
     precision: Literal["auto", "float32", "bfloat16"] = _setting(
         "auto", "of the training passes; auto is bfloat16 on accelerators"
     )
@@ -93,9 +111,16 @@ class Config:
     num_steps: int = _setting(2**20, "the length of the run", low=1)
     batch_size: int = _setting(64, "labeled images per step, over all devices", low=1)
     unlabeled_ratio: int = _setting(7, "unlabeled images per labeled one", low=1)
+    optimizer: Literal["sgd", "adamw"] = _setting("sgd", "sgd is Nesterov's")
     learning_rate: float = _setting(0.03, "at the start of the cosine schedule")
-    momentum: float = _setting(0.9, "Nesterov momentum", high=1)
-    weight_decay: float = _setting(5e-4, "L2 decay of the kernels")
+    warmup_fraction: float = _setting(
+        0.0, "the share of the run in which the rate rises from 0", high=0.9
+    )
+    layer_decay: float = _setting(
+        1.0, "scales the rate once for each block from the head down", high=1
+    )
+    momentum: float = _setting(0.9, "SGD's momentum, or Adam's first decay", high=1)
+    weight_decay: float = _setting(5e-4, "of the kernels; decoupled in AdamW")
     average_decay: float = _setting(0.999, "of the averaged weights", high=1)
     batch_norm_decay: float = _setting(0.999, "of batch norm's statistics", high=1)
 
@@ -147,6 +172,8 @@ def as_config(config: ConfigLike, **overrides: Any) -> Config:
         raise InputError(
             "num_steps * batch_size * unlabeled_ratio must stay below 2^32 images."
         )
+    if checked.freeze_backbone and not checked.model.startswith(PRETRAINED):
+        raise InputError(f"freeze_backbone needs a model named {PRETRAINED}NAME.")
     return checked
 
 

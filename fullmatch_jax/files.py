@@ -1,8 +1,10 @@
 """Paths and files, on a local disk or in a bucket."""
 
+import contextlib
 import io
 import os
-import uuid
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,6 +53,13 @@ def absolute_path(path: PathLike, start: PathLike = "") -> epath.Path:
     return epath.Path(path)
 
 
+def local_path(path: PathLike) -> Path:
+    """Resolves a path that must not be in a bucket."""
+    if in_bucket(path):
+        raise InputError(f"Cannot write to {path}: this output must be local.")
+    return Path(absolute_path(path))
+
+
 def cache_folder() -> Path:
     """Returns the user's folder for what the package can make again."""
     return platformdirs.user_cache_path("fullmatch-jax")
@@ -77,14 +86,36 @@ def read(path: str, start: int | None = None, end: int | None = None) -> bytes:
     return _system(path).cat_file(path, start=start, end=end)
 
 
+def stamp(path: str) -> str:
+    """Returns text that changes when a file is rewritten, replaced or renamed."""
+    return _system(path).ukey(path)
+
+
 def write_whole(path: epath.Path, content: bytes) -> None:
     """Writes a file whole or not at all."""
     if in_bucket(path):
         path.write_bytes(content)
     else:
-        partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-        partial.write_bytes(content)
+        with replacing(Path(path)) as partial:
+            partial.write_bytes(content)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields where to write a file or folder, which then takes the place of `path`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:
+        yield (partial := Path(folder, path.name))
         partial.replace(path)
+
+
+def read_array(path: epath.Path) -> np.ndarray:
+    """Reads a .npy file, and unpickles nothing."""
+    try:
+        with path.open("rb") as file:
+            return np.lib.format.read_array(file, allow_pickle=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {path} as a .npy file: {error}") from error
 
 
 def write_array(path: epath.Path, array: np.ndarray) -> None:

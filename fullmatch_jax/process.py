@@ -11,7 +11,7 @@ from fullmatch_jax.cpu import runtime
 _CACHE_BYTES = 2**30
 
 
-def tune_process(config: ConfigLike) -> None:
+def tune_process(config: ConfigLike | None = None) -> None:
     """Gives JAX the `fullmatch` command's settings. Call it before JAX runs.
 
     It keeps compiled programs in the user's cache folder. On a machine with no
@@ -20,6 +20,7 @@ def tune_process(config: ConfigLike) -> None:
 
     Args:
         config: The run's settings, whose batch the devices must be able to share.
+            None is for `predict`, and for `fit` with a frozen backbone.
     """
     # Hosts that compile together can hang if only some of them find the result cached.
     if jax.distributed.is_initialized():
@@ -31,8 +32,11 @@ def tune_process(config: ConfigLike) -> None:
             jax.config.update("jax_compilation_cache_dir", str(folder))
             jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-    if asked_for_cpu() or not hardware.accelerator_extra():
-        config = as_config(config)
+    if not asked_for_cpu() and hardware.accelerator_extra():
+        return
+    if config is None or (config := as_config(config)).freeze_backbone:
+        runtime.split_into_devices()
+    else:
         views = 0 if config.method == "supervised" else 2 * config.unlabeled_ratio
         pixels = config.batch_size * (1 + views) * config.image_size**2
         runtime.split_into_devices(config.batch_size, pixels)

@@ -1,5 +1,6 @@
 import os
 import tempfile
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -11,7 +12,11 @@ os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _cache = tempfile.TemporaryDirectory()
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{_cache.name}/compiled"
+    # Keep the tests' photos out of the user's cache, and downloaded models in it.
+    _home = os.environ.get("XDG_CACHE_HOME", Path("~/.cache").expanduser())
+    os.environ.setdefault("HF_HOME", f"{_home}/huggingface")
+    os.environ["XDG_CACHE_HOME"] = _cache.name
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
 
 hypothesis.settings.register_profile(

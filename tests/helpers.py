@@ -5,12 +5,14 @@ import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import jax
 import numpy as np
 from orbax.checkpoint import v1 as ocp
 from PIL import Image
 
+BACKBONES = Path(__file__).parent / "data" / "backbones"
 TINY = {
     "method": "fullflex",
     "model": "wrn-10-0.25",
@@ -130,3 +132,16 @@ def assert_same_state(actual, expected, tolerance=0):
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def write_photos(root, names=("plain", "rows", "columns"), labels_per_class=4):
+    """Writes tinted stripes as `train/CLASS/`, `train/unlabeled/` and `test/CLASS/`."""
+    for split, count, seed in (("train", 60, 0), ("test", 21, 1)):
+        images, labels = stripes(count, seed)
+        images = images // 2 + np.uint8(100 * np.eye(3))[labels, None, None]
+        for i, label in enumerate(labels):
+            hidden = split == "train" and i >= 3 * labels_per_class
+            path = root / split / ("unlabeled" if hidden else names[label]) / f"{i}.png"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(images[i]).save(path)
+    return root

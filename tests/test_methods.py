@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from fullmatch_jax import methods
 from fullmatch_jax.methods import rules
-from fullmatch_jax.methods.interface import Batch
+from fullmatch_jax.methods.interface import Batch, Output
 from tests.test_losses import STRONG, WEAK, by_hand
 
 FLEXIBLE = rules.flexible_threshold(0.9, num_classes=3, num_images=12)
@@ -21,7 +21,9 @@ def test_flexmatch_follows_its_definition_over_several_steps(seed):
     for _ in range(6):
         logits = 3 * generator.standard_normal((8, 3), np.float32)
         indices = generator.integers(0, 12, 8)  # Often with repeats.
-        mask, state = select(state, logits, indices)
+        (mask, *_), state = select(
+            state, rules.Evidence(logits, None, None, indices, 0)
+        )
 
         q = scipy.special.softmax(logits, axis=1)
         counts = np.bincount(table + 1, minlength=4)
@@ -38,15 +40,20 @@ def test_flexmatch_follows_its_definition_over_several_steps(seed):
 def run_method(name, hidden_labels):
     """Runs a method on a network whose images are already its logits."""
     method = methods.create_method(
-        name, num_classes=10, num_images=64, threshold=0.95, unlabeled_weight=2
+        name,
+        methods.Task(10, 64, np.arange(10), 100),
+        threshold=0.95,
+        unlabeled_weight=2,
     )
     views = {"weak": WEAK, "strong": STRONG}
     batch = Batch(STRONG[:4], np.arange(4), views, np.arange(64), hidden_labels)
 
     def forward(images, no_gradient=()):
-        return [*images, *no_gradient]
+        return [Output(x) for x in (*images, *no_gradient)]
 
-    return jax.jit(method.loss, static_argnums=0)(forward, method.init(), batch)
+    return jax.jit(method.loss, static_argnums=0)(
+        forward, method.init(), batch, 0, None
+    )
 
 
 @pytest.mark.parametrize(

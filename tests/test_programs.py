@@ -11,12 +11,14 @@ from jax.sharding import AbstractMesh, AxisType, Mesh
 from fullmatch_jax.config import as_config, load_config
 from fullmatch_jax.data.sampling import Pool
 from fullmatch_jax.training import devices, dispatch, experiment, feeds
+from fullmatch_jax.training.network import Network
 from tests import helpers
 
 
 def trace(config, feed, mesh, num_classes, num_images):
     """Traces the step of one feed, without making any array."""
-    learner = experiment.create_learner(config, num_classes, num_images, 3, mesh)
+    network, labels = Network(config, num_classes, 3), np.arange(num_classes)
+    learner = experiment.create_learner(network, labels, num_images, mesh)
     sampler = experiment.create_sampler(config, learner.method.views)
     shape = experiment.source_shape(config, 3)
     pool = Pool(

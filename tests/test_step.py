@@ -17,8 +17,10 @@ from fullmatch_jax.training import (
     evaluation,
     experiment,
     feeds,
+    optimizers,
     step,
 )
+from fullmatch_jax.training.network import Network
 from tests import helpers
 
 IMAGES, LABELS = helpers.stripes(60)
@@ -28,7 +30,7 @@ def prepare(num_devices, **changes):
     """Returns a mesh, a step, its first state and its data."""
     config = as_config(helpers.TINY | changes)
     mesh = Mesh(jax.devices()[:num_devices], ("batch",))
-    learner = experiment.create_learner(config, 3, 60, 3, mesh)
+    learner = experiment.create_learner(Network(config, 3, 3), LABELS[:12], 60, mesh)
     sampler = experiment.create_sampler(config, learner.method.views)
     state = jax.jit(learner.init)(0)
     data = Pool(1, LABELS, np.arange(12)), IMAGES.reshape(60, -1)
@@ -53,7 +55,7 @@ def test_a_loop_on_four_devices_agrees_with_single_steps_on_one(weak_pass):
 
     mesh, one_step, state, data = prepare(4, weak_pass=weak_pass)
     assert_close(
-        dispatch.in_one_dispatch(one_step, mesh, state, data)(state, 9), expected
+        dispatch.in_one_dispatch(one_step, mesh)(state, data)(state, 9), expected
     )
 
 
@@ -75,7 +77,7 @@ def test_hidden_labels_never_reach_the_weights():
 
 
 def test_the_optimizer_is_the_recipes():
-    optimizer = experiment.create_optimizer(
+    optimizer = optimizers.create_optimizer(
         as_config({"num_steps": 5, "weight_decay": 0.1})
     )
     params = {"kernel": np.ones((1, 1)), "bias": np.ones(1)}
@@ -124,7 +126,7 @@ def test_evaluation_counts_every_image_once(num_devices, per_device, keep):
     }
     scores = evaluation.create_evaluator(
         TopRow(), splits, (8, 8, 3), mesh, per_device, keep
-    )({}, {})
+    )({})
 
     logits = TopRow().apply({}, images)
     hits = np.argsort(-logits, kind="stable") == labels[:, None]

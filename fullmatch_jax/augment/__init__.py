@@ -1,5 +1,11 @@
 """Weak and strong views of uint8 images, in JAX."""
 
-from fullmatch_jax.augment.views import POLICIES, Augmenter, Policy, map_images
+from fullmatch_jax.augment.views import (
+    POLICIES,
+    Augmenter,
+    Policy,
+    map_images,
+    resized_crop,
+)
 
-__all__ = ["POLICIES", "Augmenter", "Policy", "map_images"]
+__all__ = ["POLICIES", "Augmenter", "Policy", "map_images", "resized_crop"]

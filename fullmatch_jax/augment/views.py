@@ -90,6 +90,23 @@ class Augmenter:
         return operations.cutout(image, center, size, self.policy.cutout_fill)
 
 
+def resized_crop(
+    key: Array, image: Array, side: int, least: Array, most: Array
+) -> Array:
+    """Resizes a random part whose sides are `least` to `most` of the image's."""
+    size_draw, place_draw = jax.random.uniform(key, (2, 2))
+    fraction = least + size_draw * (most - least)
+    resized = jax.image.scale_and_translate(
+        image.astype(jnp.float32),
+        (side, side, image.shape[2]),
+        spatial_dims=(0, 1),
+        scale=side / (fraction * jnp.array(image.shape[:2])),
+        translation=-place_draw * (1 / fraction - 1) * side,
+        method="linear",
+    )
+    return resized.round().clip(0, 255).astype(jnp.uint8)
+
+
 def map_images(
     view: Callable[[Array, Array], Array], keys: Array, images: Array
 ) -> Array:

@@ -17,8 +17,11 @@ _MAX_DEVICES = 16
 _LEAST_PIXELS = 2**14
 
 
-def split_into_devices(batch_size: int, pixels_per_step: int) -> None:
-    """Sets the number of CPU devices, unless the user has. Call it before JAX runs."""
+def split_into_devices(batch_size: int = 0, pixels_per_step: int = 2**31) -> None:
+    """Sets the number of CPU devices, unless the user has. Call it before JAX runs.
+
+    The defaults are for inference, whose batches can be of any size.
+    """
     flags = os.environ.get("XLA_FLAGS", "")
     if jax.config.values["jax_num_cpu_devices"] < 0 and "device_count" not in flags:
         most = min(hardware.num_cores(), _MAX_DEVICES, pixels_per_step // _LEAST_PIXELS)

@@ -13,11 +13,10 @@ from fullmatch_jax import files
 from fullmatch_jax.data.dataset import UNLABELED, Dataset, Split, fingerprint
 from fullmatch_jax.errors import InputError
 
-# HEIC is listed so that it gets an error, and is not passed over in silence.
-_IMAGE_NAME = re.compile(
-    r"\.(avif|bmp|gif|hei[cf]|jfif|jpe|jpe?g|p[gp]m|png|tiff?|webp)$", re.IGNORECASE
+IMAGE_NAME = re.compile(
+    r"\.(avif|bmp|gif|hei[cf]|hif|jfif|jpe|jpe?g|p[gp]m|png|tiff?|webp)$", re.IGNORECASE
 )
-_UNLABELED_FOLDERS = ("unlabeled", "unlabelled")
+UNLABELED_NAMES = ("unlabeled", "unlabelled")
 _FINGERPRINT_FILES = 2048
 _FINGERPRINT_BYTES = 2**28
 
@@ -35,7 +34,9 @@ class ImageFiles:
         return self.paths[index]
 
 
-class _Image(NamedTuple):
+class ImageFile(NamedTuple):
+    """A listed file, and the class that its folder gives it."""
+
     path: str
     size: int
     class_name: str | None
@@ -44,7 +45,7 @@ class _Image(NamedTuple):
 def load_folder(root: files.PathLike) -> Dataset:
     """Lists `train/`, `test/` and, if they exist, `val/` and `unlabeled/`."""
     try:
-        folders = {entry.name: entry for entry in _entries(root) if entry.is_folder}
+        folders = {entry.name: entry for entry in list_visible(root) if entry.is_folder}
     except FileNotFoundError:
         folders = {}
     for name in ("train", "test"):
@@ -53,10 +54,10 @@ def load_folder(root: files.PathLike) -> Dataset:
                 f"There is no folder {root}/{name}. "
                 "The images go in train/CLASS/ and test/CLASS/."
             )
-    train = _list_classes(folders["train"])
+    train = list_classes(folders["train"].path)
     for name, entry in folders.items():
-        if name.lower() in _UNLABELED_FOLDERS:
-            train += _find_images(entry, None)
+        if name.lower() in UNLABELED_NAMES:
+            train += find_images(entry, None)
     known = {image.class_name for image in train if image.class_name is not None}
     if len(known) < 2:
         raise InputError(
@@ -66,7 +67,7 @@ def load_folder(root: files.PathLike) -> Dataset:
 
     class_names, held_out = tuple(sorted(known)), {}
     for name in ["test"] + ["val"] * ("val" in folders):
-        images = _list_classes(folders[name])
+        images = list_classes(folders[name].path)
         if not images:
             raise InputError(f"There are no images in {root}/{name}.")
         for image in images:
@@ -78,24 +79,25 @@ def load_folder(root: files.PathLike) -> Dataset:
     return Dataset(class_names, 3, _split(train, class_names), held_out)
 
 
-def _list_classes(folder: files.Entry) -> list[_Image]:
+def list_classes(folder: files.PathLike) -> list[ImageFile]:
     """Lists a split's images. Those outside a class folder have no class."""
-    images: list[_Image] = []
-    for entry in _entries(folder.path):
-        is_class = entry.is_folder and entry.name.lower() not in _UNLABELED_FOLDERS
-        images += _find_images(entry, _portable_name(entry) if is_class else None)
+    images: list[ImageFile] = []
+    for entry in list_visible(folder):
+        is_class = entry.is_folder and entry.name.lower() not in UNLABELED_NAMES
+        images += find_images(entry, _portable_name(entry) if is_class else None)
     return images
 
 
-def _find_images(entry: files.Entry, class_name: str | None) -> Iterator[_Image]:
+def find_images(entry: files.Entry, class_name: str | None) -> Iterator[ImageFile]:
+    """Lists a file that is named as an image, or all such files below a folder."""
     if entry.is_folder:
-        for child in _entries(entry.path):
-            yield from _find_images(child, class_name)
-    elif _IMAGE_NAME.search(entry.name):
-        yield _Image(entry.path, entry.size, class_name)
+        for child in list_visible(entry.path):
+            yield from find_images(child, class_name)
+    elif IMAGE_NAME.search(entry.name):
+        yield ImageFile(entry.path, entry.size, class_name)
 
 
-def _entries(folder: files.PathLike) -> list[files.Entry]:
+def list_visible(folder: files.PathLike) -> list[files.Entry]:
     """Lists a folder in order, without what file managers and archivers leave there."""
     litter = (".", "__MACOSX", "@eaDir")
     visible = [e for e in files.list_folder(folder) if not e.name.startswith(litter)]
@@ -107,7 +109,7 @@ def _portable_name(entry: files.Entry) -> str:
     return unicodedata.normalize("NFC", entry.name)
 
 
-def _split(images: list[_Image], class_names: Sequence[str]) -> Split:
+def _split(images: list[ImageFile], class_names: Sequence[str]) -> Split:
     indices = {None: UNLABELED} | {name: i for i, name in enumerate(class_names)}
     labels = np.array([indices[image.class_name] for image in images], np.int32)
     paths = [image.path for image in images]

@@ -6,14 +6,14 @@ host can make any part of any batch with no state.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from fullmatch_jax.augment import Augmenter, map_images
+from fullmatch_jax.augment import map_images
 from fullmatch_jax.methods.interface import Batch
 
 # Two images take the same path through every round with a chance of 2^-32.
@@ -38,6 +38,14 @@ class Draw(NamedTuple):
     labels: Array
 
 
+class Views(Protocol):
+    """Makes the views of one image, or of what stands for it."""
+
+    def weak(self, key: Array, image: Array) -> Array: ...
+
+    def strong(self, key: Array, image: Array) -> Array: ...
+
+
 @dataclasses.dataclass(frozen=True)
 class Sampler:
     """Chooses and augments a step's images.
@@ -52,7 +60,7 @@ class Sampler:
     num_labeled: int
     num_unlabeled: int
     views: tuple[str, ...]
-    augmenter: Augmenter
+    augmenter: Views
 
     def draw(
         self, pool: Pool, step: ArrayLike, share: ArrayLike = 0, num_shares: int = 1

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from etils import epath
 
+from fullmatch_jax import files
 from fullmatch_jax.data.dataset import UNLABELED
 from fullmatch_jax.errors import InputError
 
@@ -48,11 +49,7 @@ def load_labeled(
     num_labels: int | None,
 ) -> np.ndarray:
     """Reads a TorchSSL or USB index file, and checks that it belongs to `labels`."""
-    try:
-        with path.open("rb") as file:
-            indices = np.lib.format.read_array(file, allow_pickle=False)
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot read {path} as a .npy file: {error}") from error
+    indices = files.read_array(path)
     if indices.ndim != 1 or indices.dtype.kind not in "iu" or not indices.size:
         raise InputError(f"{path} must hold a list of whole numbers.")
     if indices.min() < 0 or indices.max() >= len(labels):

@@ -3,7 +3,28 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import flax.linen as nn
+import numpy as np
 from jax import Array
+
+
+class Task(NamedTuple):
+    """What a method may know of a run before it starts."""
+
+    num_classes: int
+    num_images: int  # In the training set, all of which serve as unlabeled ones.
+    labels: np.ndarray  # The class of each labeled image.
+    num_steps: int
+
+    @property
+    def label_frequencies(self) -> np.ndarray:
+        """Each class's share of the labeled images."""
+        return np.bincount(self.labels, minlength=self.num_classes) / len(self.labels)
+
+    @property
+    def decay(self) -> float:
+        """Of a rule's moving averages: the papers' 0.999, or less in a short run."""
+        return 1 - 1 / min(max(self.num_steps / 30, 10), 1000)
 
 
 class Batch(NamedTuple):
@@ -24,6 +45,14 @@ class Ratio(NamedTuple):
 
 
 Metrics = dict[str, Array | Ratio]
+Outcome = tuple[Array, Any, Metrics]  # The loss, the next state and the metrics.
+
+
+class Output(NamedTuple):
+    """What the network makes of a batch of images."""
+
+    logits: Array  # [count, classes]
+    projection: Any = None  # From the method's projector, if it has one.
 
 
 class Forward(Protocol):
@@ -31,8 +60,8 @@ class Forward(Protocol):
 
     def __call__(
         self, images: Sequence[Array], no_gradient: Sequence[Array] = ()
-    ) -> list[Array]:
-        """Returns logits for each batch of `images`, then for each of `no_gradient`."""
+    ) -> list[Output]:
+        """Returns an output for each batch of `images`, then of `no_gradient`."""
 
 
 class Method(NamedTuple):
@@ -41,9 +70,11 @@ class Method(NamedTuple):
     Attributes:
         views: The views of unlabeled images that it needs: "weak", "strong" or none.
         init: Returns its first state, a tree of arrays that checkpoints include.
-        loss: Maps `(forward, state, batch)` to `(loss, next state, metrics)`.
+        loss: Maps `(forward, state, batch, step, key)` to `(loss, state, metrics)`.
+        projector: Layers on the backbone's features, which train with the network.
     """
 
     views: tuple[str, ...]
     init: Callable[[], Any]
-    loss: Callable[[Forward, Any, Batch], tuple[Array, Any, Metrics]]
+    loss: Callable[[Forward, Any, Batch, Array, Array], Outcome]
+    projector: nn.Module | None = None

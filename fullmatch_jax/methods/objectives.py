@@ -5,19 +5,28 @@ from typing import Any
 
 import jax.numpy as jnp
 import optax
-from jax import Array
+from jax import Array, lax
 
 from fullmatch_jax import losses
-from fullmatch_jax.methods.interface import Batch, Forward, Method, Metrics, Ratio
-from fullmatch_jax.methods.rules import Rule
+from fullmatch_jax.methods.interface import (
+    Batch,
+    Forward,
+    Method,
+    Metrics,
+    Outcome,
+    Ratio,
+)
+from fullmatch_jax.methods.rules import Evidence, Rule
 
 
 def supervised() -> Method:
     """Learns from the labeled images alone."""
 
-    def loss(forward: Forward, state: Any, batch: Batch) -> tuple[Array, Any, Metrics]:
-        (logits,) = forward([batch.labeled])
-        value = _labeled_loss(logits, batch.labels)
+    def loss(
+        forward: Forward, state: Any, batch: Batch, step: Array, key: Array
+    ) -> Outcome:
+        (labeled,) = forward([batch.labeled])
+        value = _labeled_loss(labeled.logits, batch.labels)
         return value, state, {"supervised": value}
 
     return Method((), dict, loss)
@@ -36,11 +45,15 @@ def pseudo_labeling(
         full_loss: `losses.fullmatch_loss` with its options bound, to add ANL and EML.
     """
 
-    def loss(forward: Forward, state: Any, batch: Batch) -> tuple[Array, Any, Metrics]:
-        labeled, strong, weak = forward(
+    def loss(
+        forward: Forward, state: Any, batch: Batch, step: Array, key: Array
+    ) -> Outcome:
+        outputs = forward(
             [batch.labeled, batch.views["strong"]], no_gradient=[batch.views["weak"]]
         )
-        weights, state = rule.select(state, weak, batch.indices)
+        labeled, strong, weak = (output.logits for output in outputs)
+        seen = Evidence(weak, labeled, batch.labels, batch.indices, step)
+        (weights, weak, _, _), state = rule.select(state, lax.stop_gradient(seen))
         labeled_loss = _labeled_loss(labeled, batch.labels)
         metrics: Metrics = {"supervised": labeled_loss}
         if full_loss is None:

@@ -7,6 +7,26 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from fullmatch_jax import losses
+from fullmatch_jax.methods.interface import Metrics
+
+
+class Evidence(NamedTuple):
+    """What a rule decides on. None of it has a gradient."""
+
+    weak: Array  # [batch, classes]: the logits of the unlabeled images' weak view.
+    labeled: Array  # [labeled batch, classes]: those of the labeled images.
+    labels: Array  # [labeled batch]
+    indices: Array  # [batch]: where each unlabeled image stands in the training set.
+    step: Array
+
+
+class Verdict(NamedTuple):
+    """What a rule makes of a batch."""
+
+    weights: Array  # [batch]: booleans, or weights in [0, 1].
+    logits: Array  # [batch, classes]: its final ranking of each image's classes.
+    targets: Array | None = None  # Probabilities; None is the best class alone.
+    metrics: Metrics | None = None
 
 
 class Rule(NamedTuple):
@@ -14,19 +34,18 @@ class Rule(NamedTuple):
 
     Attributes:
         init: Returns its first state.
-        select: Maps `(state, weak logits [batch, classes], indices [batch])` to
-            `(weights [batch], next state)`.
+        select: Maps `(state, evidence)` to `(verdict, next state)`.
     """
 
     init: Callable[[], Any]
-    select: Callable[[Any, Array, Array], tuple[Array, Any]]
+    select: Callable[[Any, Evidence], tuple[Verdict, Any]]
 
 
 def fixed_threshold(threshold: float) -> Rule:
     """FixMatch's rule (Sohn et al., 2020): one threshold for every class."""
 
-    def select(state: Any, weak_logits: Array, indices: Array) -> tuple[Array, Any]:
-        return losses.confidence_mask(weak_logits, threshold), state
+    def select(state: Any, seen: Evidence) -> tuple[Verdict, Any]:
+        return Verdict(losses.confidence_mask(seen.weak, threshold), seen.weak), state
 
     return Rule(dict, select)
 
@@ -46,15 +65,14 @@ def flexible_threshold(threshold: float, num_classes: int, num_images: int) -> R
             jnp.full(num_images, -1, jnp.int32), jnp.zeros(num_classes, jnp.int32)
         )
 
-    def select(
-        state: Curriculum, weak_logits: Array, indices: Array
-    ) -> tuple[Array, Curriculum]:
+    def select(state: Curriculum, seen: Evidence) -> tuple[Verdict, Curriculum]:
         # Images never yet confident count as a class, which is the paper's warm-up.
         unused = num_images - state.counts.sum()
         progress = state.counts / jnp.maximum(state.counts.max(), unused)
-        mask = curriculum_mask(weak_logits, progress, threshold)
-        confident = losses.confidence_mask(weak_logits, threshold)
-        return mask, _record(state, indices, weak_logits.argmax(axis=-1), confident)
+        mask = curriculum_mask(seen.weak, progress, threshold)
+        confident = losses.confidence_mask(seen.weak, threshold)
+        state = _record(state, seen.indices, seen.weak.argmax(axis=-1), confident)
+        return Verdict(mask, seen.weak), state
 
     return Rule(init, select)
 

@@ -15,6 +15,11 @@ from fullmatch_jax.cpu.convolution import convolve
 Block = TypeVar("Block", bound=nn.Module)
 
 
+def unit_length(x: Array) -> Array:
+    """Scales each row to length 1. A row of zeros stays, with a finite gradient."""
+    return x * lax.rsqrt(jnp.sum(x**2, axis=-1, keepdims=True) + 1e-12)
+
+
 class BatchNorm(nn.Module):
     """Batch norm that in training stores the batch's own statistics.
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -10,6 +11,22 @@ from jax import Array
 from fullmatch_jax.models.layers import BatchNorm, Layers
 
 _EPSILON = 1e-5
+
+
+class Sizes(NamedTuple):
+    """What tells one ResNet from another."""
+
+    blocks_per_stage: tuple[int, ...]
+    bottleneck: bool
+
+
+SIZES = {
+    "resnet18": Sizes((2, 2, 2, 2), False),
+    "resnet34": Sizes((3, 4, 6, 3), False),
+    "resnet50": Sizes((3, 4, 6, 3), True),
+    "resnet101": Sizes((3, 4, 23, 3), True),
+    "resnet152": Sizes((3, 8, 36, 3), True),
+}
 
 
 class Block(nn.Module):
@@ -46,9 +63,11 @@ class ResNet(nn.Module):
     blocks_per_stage: Sequence[int]
     bottleneck: bool
     layers: Layers
+    frozen_statistics: bool = False
 
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
+        train = train and not self.frozen_statistics
         block = self.layers.block(Block)
         x = self.layers.convolution(64, 7, 2, name="stem")(x)
         x = nn.relu(BatchNorm(train, _EPSILON, name="stem_norm")(x))

@@ -1,10 +1,13 @@
 """Saves and restores the training state. Nothing else knows about Orbax."""
 
+import contextlib
 import textwrap
+from collections.abc import Iterator
 from types import TracebackType
 from typing import Any, Self
 
 import jax
+import numpy as np
 from etils import epath
 from orbax.checkpoint import v1 as ocp
 
@@ -57,8 +60,21 @@ class Checkpoints:
 
     def restore(self, target: Any) -> Any:
         """Loads the newest checkpoint into the shapes and shardings of `target`."""
-        try:
+        with self._explaining_damage():
             return self._checkpointer.load(self.latest_step, target)
+
+    def restore_variables(self) -> dict[str, Any]:
+        """Loads the newest checkpoint's averaged model alone, as NumPy arrays."""
+        with self._explaining_damage():
+            stored = ocp.metadata(self._directory / str(self.latest_step)).metadata
+            target = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), stored)
+            state = self._checkpointer.load(self.latest_step, target)
+        return {"params": state["averaged_params"], "batch_stats": state["batch_stats"]}
+
+    @contextlib.contextmanager
+    def _explaining_damage(self) -> Iterator[None]:
+        try:
+            yield
         except jax.errors.JaxRuntimeError:
             raise  # A device's fault or a host's, and not the file's.
         except Exception as error:  # Orbax and TensorStore raise many kinds.

@@ -74,10 +74,19 @@ def sharded(mesh: Mesh) -> NamedSharding:
 
 
 def jit(function: Callable[..., Any], mesh: Mesh, **options: Any) -> Any:
-    """Jits a function whose results every device gets whole."""
+    """Jits a function. By default, every device gets its results whole."""
     if platform(mesh) == "cpu":
         options.setdefault("compiler_options", runtime.compiler_options(mesh.size))
-    return jax.jit(function, out_shardings=replicated(mesh), **options)
+    options.setdefault("out_shardings", replicated(mesh))
+    return jax.jit(function, **options)
+
+
+def on_each_share(function: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
+    """Has each device apply a function of batches to its own rows."""
+    share = PartitionSpec(*mesh.axis_names)
+    return jax.shard_map(
+        function, mesh=mesh, in_specs=share, out_specs=share, check_vma=False
+    )
 
 
 def replicate(arrays: Any, mesh: Mesh) -> Any:

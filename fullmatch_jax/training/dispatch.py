@@ -25,12 +25,13 @@ Step = Callable[[TrainState, Any], Outcome]
 Advance = Callable[[TrainState, int], Outcome]
 
 
-def repeatedly(step: Step, mesh: Mesh, state: TrainState, data: Any) -> Advance:
-    """Compiles a step that is always given the same `data`."""
-    # Inside a loop, XLA's CPU backend runs a convolution's gradient many times slower.
-    if devices.platform(mesh) == "cpu":
+def repeatedly(step: Step, mesh: Mesh) -> Callable[[TrainState, Any], Advance]:
+    """Returns what compiles `step` for a state, and for data that each step gets."""
+
+    def start(state: TrainState, data: Any) -> Advance:
         return step_by_step(compile_step(step, mesh, state, data), repeat(data))
-    return in_one_dispatch(step, mesh, state, data)
+
+    return start
 
 
 def compile_step(step: Callable[..., Outcome], mesh: Mesh, *arguments: Any) -> Any:
@@ -53,15 +54,20 @@ def step_by_step(step: Step, inputs: Iterator[Any]) -> Advance:
     return advance
 
 
-def in_one_dispatch(step: Step, mesh: Mesh, state: TrainState, data: Any) -> Advance:
-    """Compiles a loop over `step`, so that the host is needed once for many steps."""
-    program = compile_step(looped(step), mesh, state, data, MAX_STEPS)
+def in_one_dispatch(step: Step, mesh: Mesh) -> Callable[[TrainState, Any], Advance]:
+    """Is like `repeatedly`, but with a loop that needs the host once for many steps."""
+    loop = looped(step)
 
-    def advance(state: TrainState, count: int) -> Outcome:
-        state, history = program(state, data, count)
-        return state, jax.tree.map(lambda x: x[:count], jax.device_get(history))
+    def start(state: TrainState, data: Any) -> Advance:
+        program = compile_step(loop, mesh, state, data, MAX_STEPS)
 
-    return advance
+        def advance(state: TrainState, count: int) -> Outcome:
+            state, history = program(state, data, count)
+            return state, jax.tree.map(lambda x: x[:count], jax.device_get(history))
+
+        return advance
+
+    return start
 
 
 def looped(step: Step) -> Callable[[TrainState, Any, Array], Outcome]:

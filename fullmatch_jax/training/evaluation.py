@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from fullmatch_jax import losses
 from fullmatch_jax.data.dataset import UNLABELED, Split
 from fullmatch_jax.data.images import Shape, load_images
-from fullmatch_jax.training import devices
+from fullmatch_jax.training import calibration, devices
 
 Scores = dict[str, float]
 Share = tuple[np.ndarray, np.ndarray]  # One host's images and labels of a batch.
@@ -28,14 +28,14 @@ def create_evaluator(
     mesh: Mesh,
     images_per_device: int,
     keep_decoded: bool,
-) -> Callable[[Any, Any], Scores]:
-    """Returns a function of weights and batch statistics, for all hosts to call.
+) -> Callable[[Any], Scores]:
+    """Returns a function of the model's variables, for all hosts to call.
 
     That gives `top1` and `top5` in percent and `test_loss` for the test split, and
-    `val_top1`, `val_top5` and `val_loss` for a validation split. With `keep_decoded`
-    the images are decoded now and once, and otherwise a batch at a time in each call.
+    `val_top1`, `val_top5`, `val_loss` and `temperature` for a validation split. With
+    `keep_decoded` the images are decoded now and once, and otherwise in each call.
     """
-    largest = max(len(split.labels) for split in splits.values())
+    largest = max((len(split.labels) for split in splits.values()), default=1)
     # Equal batches leave the least padding.
     num_batches = -(-largest // (mesh.size * images_per_device))
     batch_size = mesh.size * -(-largest // (mesh.size * num_batches))
@@ -44,37 +44,43 @@ def create_evaluator(
         for name, split in splits.items()
         if keep_decoded
     }
-    count = devices.jit(functools.partial(_count, model), mesh)
+    count = devices.jit(functools.partial(_count, model), mesh, static_argnums=0)
 
-    def totals(variables: Any, shares: Iterable[Share]) -> list[float]:
+    def totals(variables: Any, shares: Iterable[Share], calibrate: bool) -> list[float]:
         sums: list[Array] = []
         for share in shares:
             jax.block_until_ready(sums[-2:-1])  # Or batches would pile up in memory.
-            sums.append(count(variables, *devices.shard(share, mesh)))
+            sums.append(count(calibrate, variables, *devices.shard(share, mesh)))
         return np.sum(jax.device_get(sums), axis=0, dtype=float).tolist()
 
-    def evaluate(params: Any, batch_stats: Any) -> Scores:
-        variables = {"params": params, "batch_stats": batch_stats}
+    def evaluate(variables: Any) -> Scores:
         scores = {}
         for name, split in splits.items():
             shares = kept.get(name) or _shares(split, shape, batch_size)
-            top1, top5, loss = totals(variables, shares)
+            top1, top5, loss, *costs = totals(variables, shares, name == "val")
             prefix, total = "" if name == "test" else f"{name}_", len(split.labels)
             scores[f"{prefix}top1"] = 100 * top1 / total
             scores[f"{prefix}top5"] = 100 * top5 / total
             scores[f"{name}_loss"] = loss / total
+            if costs:
+                scores["temperature"] = calibration.best_temperature(np.array(costs))
         return scores
 
     return evaluate
 
 
-def _count(model: nn.Module, variables: Any, images: Array, labels: Array) -> Array:
-    """Sums top-1 hits, top-5 hits and the loss over a batch, leaving out padding."""
+def _count(
+    model: nn.Module, calibrate: bool, variables: Any, images: Array, labels: Array
+) -> Array:
+    """Sums hits, the loss and perhaps calibration's costs, leaving out padding."""
     logits = jnp.asarray(model.apply(variables, images))
     real, labels = labels != UNLABELED, jnp.maximum(labels, 0)
     rank = losses.class_rank(logits, labels)
     loss = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
-    return jnp.stack([rank == 1, rank <= 5, loss]).sum(axis=1, where=real)
+    rows = jnp.stack([rank == 1, rank <= 5, loss])
+    if calibrate:
+        rows = jnp.concatenate([rows, calibration.costs(logits, labels)])
+    return rows.sum(axis=1, where=real)
 
 
 def _shares(split: Split, shape: Shape, batch_size: int) -> Iterator[Share]:
@@ -87,6 +93,6 @@ def _shares(split: Split, shape: Shape, batch_size: int) -> Iterator[Share]:
         images = load_images(split.images, rows, shape)
         labels = split.labels[first : first + size]
         yield (
-            np.pad(images, [(0, padding), (0, 0), (0, 0), (0, 0)]),
+            np.pad(images, [(0, padding), *[(0, 0)] * len(shape)]),
             np.pad(labels, (0, padding), constant_values=UNLABELED),
         )

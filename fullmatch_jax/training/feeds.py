@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh
 
 from fullmatch_jax import hardware
 from fullmatch_jax.config import Config
@@ -26,14 +26,17 @@ from fullmatch_jax.training.step import Learner, TrainState
 # Enough for STL-10, the largest of the paper's small datasets.
 RESIDENT_BYTES = 3 * 2**30
 
-# Compiles the step for a state, and supplies it from that state's step onward.
-Feed = Callable[[TrainState], contextlib.AbstractContextManager[dispatch.Advance]]
+# Compiles the step for a state and the labeled images' indices, and supplies it from
+# that state's step onward.
+Feed = Callable[
+    [TrainState, np.ndarray], contextlib.AbstractContextManager[dispatch.Advance]
+]
 
 
 def is_resident(config: Config, dataset: Dataset) -> bool:
     """Says whether the images are decoded once and kept, or streamed."""
-    if config.feed != "auto":
-        return config.feed == "resident"
+    if config.feed != "auto" or config.freeze_backbone:
+        return config.feed == "resident" or config.freeze_backbone
     count = sum(len(s.labels) for s in (dataset.train, *dataset.held_out.values()))
     shape = experiment.source_shape(config, dataset.num_channels)
     return count * math.prod(shape) <= RESIDENT_BYTES
@@ -50,20 +53,24 @@ def check_files(config: Config, dataset: Dataset) -> None:
             check_images(split.images, share)
 
 
-def create_feed(
-    config: Config, data: experiment.Data, learner: Learner, mesh: Mesh
-) -> Feed:
+def create_feed(config: Config, dataset: Dataset, learner: Learner, mesh: Mesh) -> Feed:
     """Builds the config's feed. A resident one decodes all of its images now."""
-    train = data.dataset.train
-    shape = experiment.source_shape(config, data.dataset.num_channels)
+    train = dataset.train
+    shape = experiment.source_shape(config, dataset.num_channels)
+    if config.freeze_backbone:
+        shape = np.shape(train.images)[1:]  # type: ignore[arg-type]
     sampler = experiment.create_sampler(config, learner.method.views)
-    pool = Pool(
-        np.int32(config.seed), train.labels, data.labeled_indices.astype(np.int32)
-    )
-    if is_resident(config, data.dataset):
+
+    def pool(labeled_indices: np.ndarray) -> Pool:
+        indices = labeled_indices.astype(np.int32)
+        return Pool(np.int32(config.seed), train.labels, indices)
+
+    if is_resident(config, dataset):
         pixels = load_images(train.images, range(len(train.labels)), shape)
         step = resident_step(learner, sampler, shape, mesh)
-        return _resident_feed(step, mesh, pool, pixels)
+        # Inside a loop, XLA's CPU backend runs a convolution's gradient far slower.
+        looped = devices.platform(mesh) != "cpu" or config.freeze_backbone
+        return _resident_feed(step, mesh, pool, pixels, looped)
 
     tensorflow.import_tensorflow("The streaming feed")
     try:
@@ -76,12 +83,12 @@ def create_feed(
     step = learner.step if on_host else augmenting_step(learner, sampler, config, mesh)
 
     @contextlib.contextmanager
-    def feed(state: TrainState) -> Iterator[dispatch.Advance]:
+    def feed(state: TrainState, labeled: np.ndarray) -> Iterator[dispatch.Advance]:
         shares = streaming.stream(
             train.images,
             shape,
             sampler,
-            pool,
+            pool(labeled),
             range(int(state.step), config.num_steps),
             augment=on_host,
             num_threads=config.reader_threads or hardware.num_cores(),
@@ -113,24 +120,23 @@ def augmenting_step(
     learner: Learner, sampler: Sampler, config: Config, mesh: Mesh
 ) -> dispatch.Step:
     """Returns the step that is given `(draws, images)`, and makes their views."""
-    share = PartitionSpec(*mesh.axis_names)
-    augment = jax.shard_map(
-        lambda drawn: sampler.augment(config.seed, *drawn),
-        mesh=mesh,
-        in_specs=share,
-        out_specs=share,
-        check_vma=False,
-    )
+    augment = devices.on_each_share(lambda x: sampler.augment(config.seed, *x), mesh)
     return lambda state, drawn: learner.step(state, augment(drawn))
 
 
 def _resident_feed(
-    step: dispatch.Step, mesh: Mesh, pool: Pool, pixels: np.ndarray
+    step: dispatch.Step,
+    mesh: Mesh,
+    pool: Callable[[np.ndarray], Pool],
+    pixels: np.ndarray,
+    looped: bool,
 ) -> Feed:
-    data = devices.replicate((pool, pixels.reshape(len(pixels), -1)), mesh)
+    rows = devices.replicate(pixels.reshape(len(pixels), -1), mesh)
+    run = (dispatch.in_one_dispatch if looped else dispatch.repeatedly)(step, mesh)
 
-    def feed(state: TrainState) -> Any:
-        return contextlib.nullcontext(dispatch.repeatedly(step, mesh, state, data))
+    def feed(state: TrainState, labeled: np.ndarray) -> Any:
+        data = devices.replicate(pool(labeled), mesh), rows
+        return contextlib.nullcontext(run(state, data))
 
     return feed
 

@@ -26,7 +26,7 @@ def run_loop(
     config: Config,
     state: TrainState,
     advance: dispatch.Advance,
-    evaluate: Callable[[Any, Any], Scores],
+    evaluate: Callable[[Any], Scores],
     checkpoints: Checkpoints,
     log: metrics.MetricsLog | None,
 ) -> None:
@@ -64,7 +64,7 @@ def run_loop(
                 logged_step, logged_time, pending = step, now, []
                 values |= devices.peak_memory()
                 if evaluates:
-                    values |= evaluate(state.averaged_params, state.batch_stats)
+                    values |= evaluate(state.variables)
                 if not (all(map(math.isfinite, values.values())) and is_finite(state)):
                     raise _divergence("model", step, checkpoints)
                 if log:
@@ -79,6 +79,22 @@ def run_loop(
                 bar.write(f"Saved step {step}. Run the same command to resume.")
                 raise signals.as_exception(stop_signal)
         checkpoints.wait()
+
+
+def run_unrecorded(
+    state: TrainState, advance: dispatch.Advance, num_steps: int, name: str
+) -> TrainState:
+    """Trains with no logs or checkpoints, on one host."""
+    count = 1
+    with _progress_bar(0, num_steps, desc=name, delay=2, leave=False) as bar:
+        while (left := num_steps - int(state.step)) > 0:
+            start, count = time.perf_counter(), min(count, left)
+            state, _ = advance(state, count)
+            bar.update(count)
+            count, _ = _agree((time.perf_counter() - start) / count, [])
+    if not is_finite(state):
+        raise DivergenceError(f"{name} diverged. Try a lower learning_rate.")
+    return state
 
 
 def _agree(seconds_per_step: float, received: list[int]) -> tuple[int, int]:
@@ -105,7 +121,7 @@ def _divergence(what: str, step: int, checkpoints: Checkpoints) -> DivergenceErr
     )
 
 
-def _progress_bar(step: int, num_steps: int) -> tqdm.tqdm:
+def _progress_bar(step: int, num_steps: int, **options: Any) -> tqdm.tqdm:
     return tqdm.tqdm(
         initial=step,
         total=num_steps,
@@ -114,6 +130,7 @@ def _progress_bar(step: int, num_steps: int) -> tqdm.tqdm:
         dynamic_ncols=True,
         smoothing=0.05,
         mininterval=0.2 if sys.stderr.isatty() else 60,  # Spare a job's log file.
+        **options,
     )
 
 

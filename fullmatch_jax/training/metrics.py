@@ -4,7 +4,7 @@ import contextlib
 import json
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -45,11 +45,9 @@ class MetricsLog:
         )
         self._local = Path(self._staging.name if self._staging else folder)
 
-        stored = (folder / _LINES).read_bytes() if (folder / _LINES).exists() else b""
-        kept = [line for line in _parse_lines(stored) if line["step"] <= step]
-        text = "".join(json.dumps(line) + "\n" for line in kept)
+        self.lines = [line for line in read_lines(folder) if line["step"] <= step]
+        text = "".join(json.dumps(line) + "\n" for line in self.lines)
         files.write_whole(epath.Path(self._local / _LINES), text.encode())
-        self.evaluations = [line for line in kept if "top1" in line]
         self._events = tensorboardX.SummaryWriter(
             str(self._local / "tensorboard"),
             purge_step=step + 1,
@@ -63,8 +61,7 @@ class MetricsLog:
         line = {"step": step, **values}
         with (self._local / _LINES).open("a") as file:
             file.write(json.dumps(line) + "\n")
-        if "top1" in line:
-            self.evaluations.append(line)
+        self.lines.append(line)
         for name, value in values.items():
             self._events.add_scalar(name, value, step)
         self._events.flush()
@@ -84,7 +81,10 @@ class MetricsLog:
             self._staging.cleanup()
 
 
-def _parse_lines(content: bytes) -> Iterator[dict[str, Any]]:
-    for line in content.splitlines():
+def read_lines(folder: epath.Path) -> list[dict[str, Any]]:
+    """Reads a run's metrics."""
+    path, lines = folder / _LINES, []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
         with contextlib.suppress(ValueError):  # A crash can leave a line broken.
-            yield json.loads(line)
+            lines.append(json.loads(line))
+    return lines

@@ -20,8 +20,9 @@ from fullmatch_jax.config import SETTINGS, Config, as_config
 from fullmatch_jax.errors import InputError
 from fullmatch_jax.training import hosts
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
+RESULT, CHECKPOINTS = "result.json", "checkpoints"
 _RECORD = "run.json"
 _LOCK = ".lock"
 _LIBRARIES = (
@@ -105,7 +106,7 @@ def check_data(folder: epath.Path, record: Record) -> None:
     stored = read_record(folder)
     parts = sorted(stored.fingerprints | record.fingerprints)
     differences = [
-        f"the data's {part} has fingerprint {stored.fingerprints.get(part)} there and "
+        f"the {part} has fingerprint {stored.fingerprints.get(part)} there and "
         f"{record.fingerprints.get(part)} here"
         for part in parts
         if stored.fingerprints.get(part) != record.fingerprints.get(part)
@@ -137,6 +138,14 @@ def claim(
             if hosts.is_first():
                 _write_record(folder, record, labeled_indices)
         yield
+
+
+def read_json(path: epath.Path) -> dict[str, Any]:
+    """Reads one of a run folder's JSON files. One that is not there is empty."""
+    try:
+        return json.loads(path.read_bytes()) if path.exists() else {}
+    except ValueError as error:
+        raise InputError(f"Cannot read {path}: {error}") from error
 
 
 def write_json(path: epath.Path, value: Any) -> None:

@@ -1,0 +1,195 @@
+"""Turns listed photos into a dataset: decoded once, and told apart by content.
+
+The images are put in the order of their hashes. The same pictures thus make the same
+run, whatever their names and formats, and however they were listed.
+"""
+
+import contextlib
+import hashlib
+import io
+import re
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+import tqdm
+
+from fullmatch_jax import files, hardware
+from fullmatch_jax.data import images
+from fullmatch_jax.data.cache import Cache
+from fullmatch_jax.data.dataset import UNLABELED, Dataset, Split, fingerprint
+from fullmatch_jax.data.photos import Photo
+from fullmatch_jax.errors import InputError, UnreadableImageError
+
+MANIFEST = "photos.json"
+
+_RECIPE = 1  # Raise it when decoding changes, so that no cache supplies old pixels.
+_CHUNK = 256
+
+
+class Collection(NamedTuple):
+    """What became of the listed photos."""
+
+    # `side`, `class_names`, and under `splits` each image's hash, name and class.
+    manifest: dict[str, Any]
+    skipped: list[UnreadableImageError]
+    num_copies: int  # Further copies of an image within one split.
+    num_left_out: int  # Images that a stricter split has too.
+
+
+class CachedImages:
+    """Decoded photos, as PPM files. One that the cache has lost is decoded again."""
+
+    def __init__(self, rows: Sequence[Sequence[Any]], side: int, cache: Cache) -> None:
+        self._rows, self._side, self._cache = rows, side, cache
+
+    def read(self, index: int) -> bytes:
+        digest, name, _ = self._rows[index]
+        if content := self._cache.get(digest):
+            return content
+        content = _decode(Photo(name), self._side)
+        if _digest(content) != digest:
+            raise InputError(f"{name} has changed since the run was made.")
+        return content
+
+    def name(self, index: int) -> str:
+        return self._rows[index][1]
+
+
+def collect(splits: dict[str, list[Photo]], side: int) -> Collection:
+    """Decodes "train" and perhaps "val" and "test", for a network of `side` pixels."""
+    order = [name for name in ("test", "val", "train") if name in splits]
+    listed = [(name, photo) for name in order for photo in splits[name]]
+    labeled: dict[str, Photo] = {}
+    kept: dict[str, dict[str, Photo]] = {name: {} for name in order}
+    skipped, num_copies, left_out = [], 0, set()
+    digests = _store([photo for _, photo in listed], side)
+    for (name, photo), digest in zip(listed, digests, strict=True):
+        if isinstance(digest, UnreadableImageError):
+            skipped.append(digest)
+            continue
+        if (
+            photo.label
+            and (first := labeled.setdefault(digest, photo)).label != photo.label
+        ):
+            raise InputError(
+                f"One image has two labels: {first.label!r} as {first.name}, and "
+                f"{photo.label!r} as {photo.name}."
+            )
+        if any(digest in kept[other] for other in order[: order.index(name)]):
+            left_out.add(digest)
+            continue
+        num_copies += digest in kept[name]
+        if photo.label or digest not in kept[name]:
+            kept[name][digest] = photo
+    _check_classes(kept, skipped, len(left_out))
+
+    class_names = sorted(
+        {x.label for x in kept["train"].values() if x.label}, key=_natural
+    )
+    classes = {None: UNLABELED} | {name: i for i, name in enumerate(class_names)}
+    rows = {
+        name: [
+            (digest, x.name, classes[x.label]) for digest, x in sorted(photos.items())
+        ]
+        for name, photos in kept.items()
+    }
+    manifest = {"side": side, "class_names": class_names, "splits": rows}
+    return Collection(manifest, skipped, num_copies, len(left_out))
+
+
+def reopen(manifest: dict[str, Any]) -> Dataset:
+    """Returns the dataset that a manifest lists."""
+    splits, cache = {}, Cache()
+    for name, rows in manifest["splits"].items():
+        labels = np.array([label for _, _, label in rows], np.int32)
+        digests = np.array([digest for digest, _, _ in rows], "S")
+        pixels = CachedImages(rows, manifest["side"], cache)
+        splits[name] = Split(
+            pixels, labels, fingerprint(labels, digests.view(np.uint8))
+        )
+    return Dataset(tuple(manifest["class_names"]), 3, splits.pop("train"), splits)
+
+
+def labeled_part(manifest: dict[str, Any]) -> dict[str, Any]:
+    """Returns a manifest without its unlabeled images."""
+    splits = manifest["splits"]
+    train = [row for row in splits["train"] if row[2] != UNLABELED]
+    return manifest | {"splits": splits | {"train": train}}
+
+
+def _check_classes(
+    splits: dict[str, dict[str, Photo]],
+    skipped: list[UnreadableImageError],
+    num_left_out: int,
+) -> None:
+    hint = f" {num_left_out} were also test or validation images." * bool(num_left_out)
+    if skipped:
+        hint += f" {len(skipped)} were unreadable, such as: {skipped[0]}"
+    known = {photo.label for photo in splits["train"].values()} - {None}
+    if len(known) < 2:
+        found = f"only the class {known.pop()!r}" if known else "no labels"
+        raise InputError(
+            f"The training images have {found}, and two classes are needed. Put each "
+            f"class's images in a folder of its own, or label them in a CSV file.{hint}"
+        )
+    for name, photos in splits.items():
+        if not photos:
+            raise InputError(f"There are no {name} images.{hint}")
+        for photo in photos.values() if name != "train" else ():
+            if photo.label not in known:
+                fault = (
+                    "no label"
+                    if photo.label is None
+                    else f"the class {photo.label!r}, which no training image has"
+                )
+                raise InputError(f"The {name} image {photo.name} has {fault}.{hint}")
+
+
+def _store(photos: list[Photo], side: int) -> Iterator[str | UnreadableImageError]:
+    """Decodes each photo that is new to the cache, and yields its hash or its error."""
+
+    def find(photo: Photo) -> tuple[str | UnreadableImageError, dict[str, bytes]]:
+        try:
+            key = (
+                photo.in_memory is None
+                and f"{_RECIPE} {side} {files.stamp(photo.name)}"
+            )
+            if key and (digest := cache.get(key)):
+                return digest.decode(), {}
+            content = _decode(photo, side)
+        except UnreadableImageError as error:
+            return error.with_traceback(None), {}
+        except OSError as error:
+            return UnreadableImageError(photo.name, error.strerror or str(error)), {}
+        found = _digest(content)
+        return found, {found: content} | ({key: found.encode()} if key else {})
+
+    bar = tqdm.tqdm(desc="Reading", total=len(photos), unit="image", delay=1)
+    pool = ThreadPoolExecutor(hardware.num_cores())
+    with contextlib.closing(Cache()) as cache, bar, pool:
+        for start in range(0, len(photos), _CHUNK):
+            results = list(pool.map(find, photos[start : start + _CHUNK]))
+            cache.put({key: x for _, new in results for key, x in new.items()})
+            bar.update(len(results))
+            yield from (digest for digest, _ in results)
+
+
+def _decode(photo: Photo, side: int) -> bytes:
+    image = photo.open(side)
+    if image.width * image.height > side**2:  # A small one is enlarged when it is used.
+        image = images.squash(image, side, side)
+    content = io.BytesIO()
+    image.convert("RGB").save(content, "PPM")
+    return content.getvalue()
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
+def _natural(name: str) -> tuple[list[str | int], str]:
+    """Sorts "2" before "10"."""
+    parts = re.split(r"([0-9]+)", name)
+    return [int(x) if i % 2 else x for i, x in enumerate(parts)], name

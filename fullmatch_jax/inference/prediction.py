@@ -1,0 +1,132 @@
+"""Class probabilities for new images, from any run."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh
+
+from fullmatch_jax import files, hardware
+from fullmatch_jax.data import images, photos
+from fullmatch_jax.errors import InputError, UnreadableImageError
+from fullmatch_jax.training import batches, devices, stored
+from fullmatch_jax.training.step import merge_variables
+
+
+@dataclasses.dataclass(frozen=True)
+class Predictions:
+    """What a model makes of some images.
+
+    Attributes:
+        paths: Each readable image's absolute path, or its place among those given.
+        probabilities: `[len(paths), classes]`.
+        class_names: In the order of those columns.
+        calibrated: Whether the run had held-out labels to scale its confidence by.
+        skipped: Why each other image could not be read, by its path.
+    """
+
+    paths: list[str]
+    probabilities: np.ndarray
+    class_names: tuple[str, ...]
+    calibrated: bool
+    skipped: dict[str, str]
+
+    @property
+    def labels(self) -> list[str]:
+        """Each image's most probable class."""
+        return [self.class_names[i] for i in self.probabilities.argmax(axis=1)]
+
+    @property
+    def confidence(self) -> np.ndarray:
+        """The probability of that class."""
+        return self.probabilities.max(axis=1)
+
+
+def deployed_model(
+    run: stored.StoredRun, mesh: Mesh | None = None
+) -> tuple[Callable[[Any, Array], Array], Any]:
+    """Returns `probabilities(variables, uint8 images)` and its variables."""
+    model, variables = run.network.whole(mesh), run.variables
+    if run.network.config.freeze_backbone:
+        variables = merge_variables(variables, run.network.pretrained_variables())
+
+    def probabilities(variables: Any, pixels: Array) -> Array:
+        # Accelerators would otherwise round the factors, and disagree with a CPU.
+        with jax.default_matmul_precision("highest"):
+            logits: Any = model.apply(variables, pixels)
+        return jax.nn.softmax(logits / (run.temperature or 1))
+
+    return probabilities, variables
+
+
+class Predictor:
+    """A run's model, loaded once for many calls.
+
+    Attributes:
+        class_names: In the order of the probabilities.
+        calibrated: Whether the run had held-out labels to scale its confidence by.
+    """
+
+    def __init__(self, workdir: files.PathLike) -> None:
+        self._mesh, run = devices.create_mesh(), stored.open_run(workdir)
+        self.class_names = run.record.class_names
+        self.calibrated = run.temperature is not None
+        self._shape = run.network.image_shape
+        function, variables = deployed_model(run, self._mesh)
+        self._apply = batches.batched(function, self._mesh)
+        self._variables = devices.replicate(variables, self._mesh)
+
+    def __call__(self, source: photos.Images) -> Predictions:
+        """Predicts a file, a folder, or a sequence of paths, arrays or images."""
+        parts = list(self.stream(source))
+        return dataclasses.replace(
+            parts[0],
+            paths=[path for x in parts for path in x.paths],
+            probabilities=np.concatenate([x.probabilities for x in parts]),
+            skipped={path: why for x in parts for path, why in x.skipped.items()},
+        )
+
+    def stream(self, source: photos.Images) -> Iterator[Predictions]:
+        """Yields predictions a few batches at a time, in constant memory."""
+        size = batches.batch_size(self._shape, self._mesh)
+        chunks = batches.chunks(photos.list_images(source, "images"), 8 * size)
+        if not (first := next(chunks, None)):
+            raise InputError("There are no images to predict.")
+        # A few images do not pay for a whole batch.
+        share = 2 ** (-(-len(first) // self._mesh.size) - 1).bit_length()
+        size = min(size, share * self._mesh.size)
+        with ThreadPoolExecutor(hardware.num_cores()) as pool:
+            # Each chunk is decoded while the one before is predicted.
+            started = (
+                pool.map(self._load, x) for x in itertools.chain([first], chunks)
+            )
+            for loaded, _ in itertools.pairwise(itertools.chain(started, [iter(())])):
+                yield self._predict(list(loaded), size)
+
+    def _load(self, photo: photos.Photo) -> tuple[str, np.ndarray | str]:
+        try:
+            return photo.name, images.to_pixels(photo.open(self._shape[0]), self._shape)
+        except UnreadableImageError as error:
+            return photo.name, error.reason
+
+    def _predict(self, loaded: list[tuple[str, Any]], size: int) -> Predictions:
+        skipped = {name: x for name, x in loaded if isinstance(x, str)}
+        read = [(name, x) for name, x in loaded if name not in skipped]
+        probabilities = np.empty((0, len(self.class_names)), np.float32)
+        if read:
+            pixels = np.stack([x for _, x in read])
+            probabilities = self._apply(self._variables, pixels, size=size)
+        paths = [name for name, _ in read]
+        return Predictions(
+            paths, probabilities, self.class_names, self.calibrated, skipped
+        )
+
+
+def predict(workdir: files.PathLike, source: photos.Images) -> Predictions:
+    """Predicts a file, a folder, or a sequence of paths, arrays or Pillow images."""
+    return Predictor(workdir)(source)

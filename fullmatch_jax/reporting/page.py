@@ -1,0 +1,206 @@
+"""`report`: one HTML page, which needs no other file, for one run or several."""
+
+import base64
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+from PIL import Image
+
+from fullmatch_jax import files
+from fullmatch_jax.data import images, label_table, photos
+from fullmatch_jax.errors import InputError
+from fullmatch_jax.inference.review import Guess, HeldOut, Review, review
+from fullmatch_jax.reporting import charts
+from fullmatch_jax.training import metrics, run_folder, stored
+
+_THUMBNAILS, _THUMBNAIL_SIDE = 12, 96
+_MOST_CLASSES = 20
+_TAKEOVER, _NOTHING_ACCEPTED = 0.25, 0.01
+_MARK = b'<meta name="generator" content="fullmatch-jax">'
+
+
+def report(
+    workdirs: files.PathLike | Sequence[files.PathLike],
+    output: files.PathLike | None = None,
+) -> Path:
+    """Writes a page, and beside it for each run of files a CSV of what to label next.
+
+    Args:
+        workdirs: A run folder, or several to set side by side.
+        output: By default `report.html`, in the run folder if there is just one.
+
+    Returns:
+        The page's path.
+    """
+    given: Any = [workdirs] if photos.is_path(workdirs) else workdirs
+    folders = list(dict.fromkeys(map(files.absolute_path, given)))
+    records = [run_folder.read_record(folder) for folder in folders]
+    in_run = len(folders) == 1 and not files.in_bucket(folders[0])
+    path = files.local_path(
+        output or (folders[0] if in_run else Path()) / "report.html"
+    )
+    if path.exists() and _MARK not in (path.read_bytes() or _MARK):
+        raise InputError(f"{path} exists and is no report. Choose another output.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+
+    names = [folder.name for folder in folders]
+    names = names if len(set(names)) == len(names) else list(map(str, folders))
+    runs, logs = [], {}
+    for i, (name, folder, record) in enumerate(
+        zip(names, folders, records, strict=True), 1
+    ):
+        logs[name] = metrics.read_lines(folder)
+        if lines := metrics.read_lines(folder / stored.LABELS_ONLY):
+            logs[f"{name}, labels only"] = lines
+        table = path.with_name(f"{path.stem}-to-label{f'-{i}' * (len(names) > 1)}.csv")
+        runs.append(_describe(folder, record, logs[name], table) | {"name": name})
+
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, ""), autoescape=True, trim_blocks=True
+    )
+    figures = [
+        (title, _embed(charts.render(figure, "svg"), "svg+xml"))
+        for title, figure in charts.curves(logs)
+    ]
+    page = pages.get_template("page.html").render(runs=runs, figures=figures)
+    with files.replacing(path) as partial:
+        partial.write_bytes(page.encode(errors="replace"))
+    return path
+
+
+def _describe(
+    folder: Any, record: run_folder.Record, lines: charts.Lines, table: Path
+) -> dict[str, Any]:
+    """Returns what the page shows of one run."""
+    last = lines[-1] if lines else {}
+    shown: dict[str, Any] = {
+        "record": record,
+        "step": last.get("step", 0),
+        "result": run_folder.read_json(folder / run_folder.RESULT),
+        "warnings": [],
+    }
+    if last.get("accepted", 1) < _NOTHING_ACCEPTED:
+        shown["warnings"].append(
+            f"Almost nothing is accepted: {last['accepted']:.1%} of the unlabeled "
+            "images get a pseudo-label. Train longer, or lower the threshold."
+        )
+    try:
+        findings = review(stored.open_run(folder))
+    except InputError as error:  # The curves are still worth having.
+        return shown | {"missing": str(error)}
+
+    names, train = record.class_names, findings.dataset.train
+    counts = np.bincount(train.labels[findings.labeled_indices], minlength=len(names))
+    top = int(np.argmax(excess := findings.shares - counts / counts.sum()))
+    if excess[top] > _TAKEOVER:
+        shown["warnings"].append(
+            f"One class is taking over: “{names[top]}” gets {findings.shares[top]:.0%} "
+            f"of the training images and has {counts[top] / counts.sum():.0%} of the "
+            "labels. Unless the images are that uneven, label more of the others."
+        )
+    return shown | {
+        "num_labeled": len(findings.labeled_indices),
+        "classes": findings.held_out and _confusion(findings.held_out, names),
+        "views": {k: list(map(_thumbnail, v)) for k, v in findings.views.items()},
+        "confident": _gallery(findings, findings.confident),
+        "doubtful": _gallery(findings, findings.doubtful),
+        "uncertain": _gallery(findings, findings.uncertain),
+        "table": _write_table(findings, table),
+    }
+
+
+def _confusion(held_out: HeldOut, names: Sequence[str]) -> dict[str, Any]:
+    """Returns each class's recall, and the confusion among the hardest classes."""
+    labels, predicted = held_out.labels, held_out.probabilities.argmax(axis=1)
+    counts = np.bincount(labels, minlength=len(names))
+    recall = np.bincount(labels, labels == predicted, len(names)) / counts.clip(1)
+    hardest = np.sort(np.lexsort((recall, counts == 0))[:_MOST_CLASSES])
+    return {
+        "scored_on": held_out.name,
+        "count": len(labels),
+        "columns": [names[i] for i in hardest],
+        "rows": [
+            {
+                "name": names[i],
+                "count": counts[i],
+                "recall": recall[i],
+                "cells": np.bincount(predicted[labels == i], minlength=len(names))[
+                    hardest
+                ],
+            }
+            for i in hardest
+        ],
+        "all": [x for x in zip(names, recall, counts, strict=True) if x[2]],
+    }
+
+
+def _gallery(findings: Review, guesses: list[Guess]) -> list[dict[str, Any]]:
+    dataset, guesses = findings.dataset, guesses[:_THUMBNAILS]
+    source, shape = dataset.train.images, (_THUMBNAIL_SIDE, _THUMBNAIL_SIDE, 3)
+    return [
+        {
+            "source": _thumbnail(images.load_image(source, x.row, shape)),
+            "name": f"Image {x.row}"
+            if isinstance(source, np.ndarray)
+            else source.name(x.row),
+            "best": dataset.class_names[x.best],
+            "confidence": x.confidence,
+            "given": dataset.class_names[dataset.train.labels[x.row]]
+            if x.row in findings.labeled_indices
+            else None,
+        }
+        for x in guesses
+    ]
+
+
+def _write_table(findings: Review, path: Path) -> str | None:
+    """Lists the training files, the most useful to label first. Returns the name."""
+    dataset, labeled = findings.dataset, findings.labeled_indices
+    source, names = dataset.train.images, dataset.class_names
+    if (
+        isinstance(source, np.ndarray)
+        or not findings.uncertain
+        or not files.absolute_path(source.name(0)).is_file()
+    ):
+        return None
+    ranked = [x.row for x in findings.uncertain]
+    others = np.setdiff1d(np.arange(len(dataset.train.labels)), [*ranked, *labeled])
+    rows = [
+        *(
+            (source.name(x.row), "", names[x.best], round(x.confidence, 3))
+            for x in findings.uncertain
+        ),
+        *((source.name(row), "") for row in others),
+        *((source.name(row), names[dataset.train.labels[row]]) for row in labeled),
+    ]
+    text = "path,label,guess,confidence\n" + label_table.format_rows(
+        (*x, "", "")[:4] for x in rows
+    )
+    # Without this mark of UTF-8, Excel would garble the accents in the paths.
+    content = text.encode("utf-8-sig", errors="surrogateescape")
+    # One that differs may hold someone's labels, so the new one goes beside it.
+    for number in range(1, 10**6):
+        place = path.with_stem(f"{path.stem} ({number})") if number > 1 else path
+        if not place.exists() or place.read_bytes() == content:
+            break
+    files.write_whole(files.absolute_path(place), content)
+    print(f"Wrote {place}")
+    return place.name
+
+
+def _thumbnail(pixels: np.ndarray) -> str:
+    image = images.open_image(pixels, "", 0)
+    image = image.resize(
+        (_THUMBNAIL_SIDE,) * 2, Image.Resampling.NEAREST if len(pixels) < 48 else None
+    )
+    content = io.BytesIO()
+    image.save(content, "JPEG", quality=85)
+    return _embed(content.getvalue(), "jpeg")
+
+
+def _embed(content: bytes, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"

@@ -1,0 +1,62 @@
+"""The optimizers: FixMatch's SGD, and AdamW with layer decay for fine-tuning."""
+
+import math
+import re
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from fullmatch_jax.config import Config
+
+
+def create_optimizer(config: Config) -> optax.GradientTransformation:
+    """Builds an optimizer whose rate follows 7/16 of a half cosine wave."""
+    warmup = round(config.warmup_fraction * config.num_steps)
+
+    def schedule(step: Any) -> jax.Array:
+        angle = 7 / 16 * math.pi * (step - warmup) / max(config.num_steps - warmup, 1)
+        rising = step / max(warmup, 1)
+        return config.learning_rate * jnp.where(step < warmup, rising, jnp.cos(angle))
+
+    if config.optimizer == "adamw":
+        optimizer = optax.adamw(
+            schedule, config.momentum, weight_decay=config.weight_decay, mask=_decayed
+        )
+    else:
+        optimizer = optax.chain(
+            optax.add_decayed_weights(config.weight_decay, _decayed),
+            optax.sgd(schedule, config.momentum, nesterov=True),
+        )
+    if config.layer_decay == 1:
+        return optimizer
+    return optax.chain(optimizer, _scale_by_depth(config.layer_decay))
+
+
+def _decayed(params: Any) -> Any:
+    """Marks the kernels: all matrices but a transformer's positions."""
+    return jax.tree.map_with_path(
+        lambda path, x: x.ndim > 1 and path[-1].key != "stem_positions", params
+    )
+
+
+def _scale_by_depth(decay: float) -> optax.GradientTransformation:
+    """Scales the last block's updates by `decay`, the one before by its square, etc."""
+
+    def scale(updates: Any, params: Any) -> Any:
+        layers = updates.get("backbone", {})
+        blocks = sorted(
+            (name for name in layers if "block" in name),
+            key=lambda name: [int(number) for number in re.findall(r"\d+", name)],
+        )
+
+        def factor(name: str) -> float:
+            if name in blocks:
+                return decay ** (len(blocks) - blocks.index(name))
+            return decay ** (len(blocks) + 1 if name.startswith("stem") else 1)
+
+        scaled = {name: optax.tree.scale(factor(name), x) for name, x in layers.items()}
+        return updates | {"backbone": scaled} if layers else updates
+
+    return optax.stateless(scale)
