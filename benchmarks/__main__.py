@@ -15,6 +15,7 @@ PARTS = (
     "augmentation",
     "feed",
     "evaluation",
+    "prediction",
     "losses",
     "start_up",
 )

@@ -1,6 +1,7 @@
 """Our side of each comparison. Whole steps are timed through the command instead."""
 
 import itertools
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -65,6 +66,17 @@ def evaluate(**settings):
         yield
 
 
+def predict(backbone, side, data, count):
+    fullmatch_jax.tune_process()
+    paths = sorted(Path(data).glob("*/*"))
+    settings = {"image_size": side, "num_steps": 1, "cached_views": 1}
+    fullmatch_jax.fit((paths[:2], [0, 1]), workdir="run", backbone=backbone, **settings)
+    predictor = fullmatch_jax.Predictor("run")
+    while True:
+        predictor(paths[:count])
+        yield
+
+
 def loss(num_classes, batch_size):
     gradient = jax.jit(
         jax.value_and_grad(lambda *logits: losses.fullmatch_loss(*logits).total, 1)
@@ -77,4 +89,6 @@ def loss(num_classes, batch_size):
 
 
 if __name__ == "__main__":
-    contestant.main({task.__name__: task for task in (augment, feed, evaluate, loss)})
+    contestant.main(
+        {task.__name__: task for task in (augment, feed, evaluate, predict, loss)}
+    )

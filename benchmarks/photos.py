@@ -49,14 +49,16 @@ def draw(images, pool, seed, unrelated, tune):
 
 
 def scikit_learn(workdir):
-    """Scores its two methods, with their defaults, on the run's own features."""
+    """Scores its two methods on the run's own features."""
     run = stored.open_run(workdir)
     dataset, encoder = run.load_dataset(), scoring.Scorer(run.network).encoder
     train, test = encoder.encode_held_out(
         {0: dataset.train, 1: dataset.held_out["test"]}
     ).values()
     models = {
-        "LabelSpreading": semi_supervised.LabelSpreading("knn"),
+        "LabelSpreading": semi_supervised.LabelSpreading(
+            "knn", n_neighbors=10, alpha=0.9, max_iter=200
+        ),
         "SelfTraining": semi_supervised.SelfTrainingClassifier(
             linear_model.LogisticRegression(max_iter=1000)
         ),

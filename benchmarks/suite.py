@@ -19,6 +19,7 @@ NETWORKS = {
     "wrn-37-2": ("stl10", 64, 8, 96),
     "resnet-50": ("imagenet", 128, 8, 224),
 }
+BACKBONES = {"facebook/dinov2-small": 168, "timm/resnet50.a1_in1k": 224}
 NEVER = dict.fromkeys(("num_steps", "eval_every", "checkpoint_every"), 2**20)
 
 
@@ -97,6 +98,25 @@ class Suite:
         floor = self.floor("wrn-28-2", 32, 0, 512)
         yield "wrn-28-2 evaluation, 512 images", self.race(commands) | {"floor": floor}
 
+    def prediction(self):
+        path = f"{data.photos(self.scratch)}/train"
+        for backbone, side in BACKBONES.items():
+            for count in (1, 32):
+                options = {
+                    "backbone": backbone,
+                    "side": side,
+                    "data": path,
+                    "count": count,
+                }
+                commands = {
+                    "ours": self.task("ours", "predict", **options),
+                    "usb": self.task("pytorch", "predict", **options),
+                }
+                yield (
+                    f"predict {count} JPEG, {backbone}",
+                    self.race(commands, seconds=1),
+                )
+
     def losses(self):
         for classes in (10, 1000, 20_000):
             command = self.task("ours", "loss", num_classes=classes, batch_size=448)
@@ -156,7 +176,7 @@ class Suite:
 
     def task(self, module, name, **options):
         log = next(self.folders) / "log.jsonl"
-        python = self.peer_python if module == "usb" else sys.executable
+        python = sys.executable if module == "ours" else self.peer_python
         arguments = [f"benchmarks.{module}", name, str(log), json.dumps(options)]
         return race.Command([python, "-m", *arguments], log)
 

@@ -1,6 +1,7 @@
 """Class probabilities for new images, from any run."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -54,10 +55,11 @@ def deployed_model(
     model, variables = run.network.whole(mesh), run.variables
     if run.network.config.freeze_backbone:
         variables = merge_variables(variables, run.network.pretrained_variables())
+    on_cpu = mesh is not None and devices.platform(mesh) == "cpu"
 
     def probabilities(variables: Any, pixels: Array) -> Array:
         # Accelerators would otherwise round the factors, and disagree with a CPU.
-        with jax.default_matmul_precision("highest"):
+        with jax.default_matmul_precision(None if on_cpu else "highest"):
             logits: Any = model.apply(variables, pixels)
         return jax.nn.softmax(logits / (run.temperature or 1))
 
@@ -76,10 +78,15 @@ class Predictor:
         self._mesh, run = devices.create_mesh(), stored.open_run(workdir)
         self.class_names = run.record.class_names
         self.calibrated = run.temperature is not None
-        self._shape = run.network.image_shape
-        function, variables = deployed_model(run, self._mesh)
-        self._apply = batches.batched(function, self._mesh)
-        self._variables = devices.replicate(variables, self._mesh)
+        self._network, self._shape = run.network, run.network.image_shape
+
+        @functools.cache
+        def prepare(mesh: Mesh) -> Callable[..., np.ndarray]:
+            function, variables = deployed_model(run, mesh)
+            apply = batches.batched(function, mesh)
+            return functools.partial(apply, devices.replicate(variables, mesh))
+
+        self._prepare = prepare
 
     def __call__(self, source: photos.Images) -> Predictions:
         """Predicts a file, a folder, or a sequence of paths, arrays or images."""
@@ -93,20 +100,24 @@ class Predictor:
 
     def stream(self, source: photos.Images) -> Iterator[Predictions]:
         """Yields predictions a few batches at a time, in constant memory."""
-        size = batches.batch_size(self._shape, self._mesh)
+        mesh, size = self._mesh, batches.batch_size(self._network, self._mesh)
         chunks = batches.chunks(photos.list_images(source, "images"), 8 * size)
         if not (first := next(chunks, None)):
             raise InputError("There are no images to predict.")
-        # A few images do not pay for a whole batch.
-        share = 2 ** (-(-len(first) // self._mesh.size) - 1).bit_length()
-        size = min(size, share * self._mesh.size)
+        # A few images do not pay for a whole batch, nor for all the devices.
+        if len(first) < mesh.size:
+            mesh = devices.first_device(mesh)
+        share = 2 ** (-(-len(first) // mesh.size) - 1).bit_length()
+        apply = functools.partial(
+            self._prepare(mesh), size=min(size, share * mesh.size)
+        )
         with ThreadPoolExecutor(hardware.num_cores()) as pool:
             # Each chunk is decoded while the one before is predicted.
             started = (
                 pool.map(self._load, x) for x in itertools.chain([first], chunks)
             )
             for loaded, _ in itertools.pairwise(itertools.chain(started, [iter(())])):
-                yield self._predict(list(loaded), size)
+                yield self._predict(list(loaded), apply)
 
     def _load(self, photo: photos.Photo) -> tuple[str, np.ndarray | str]:
         try:
@@ -114,13 +125,13 @@ class Predictor:
         except UnreadableImageError as error:
             return photo.name, error.reason
 
-    def _predict(self, loaded: list[tuple[str, Any]], size: int) -> Predictions:
+    def _predict(self, loaded: list[tuple[str, Any]], apply: Any) -> Predictions:
         skipped = {name: x for name, x in loaded if isinstance(x, str)}
         read = [(name, x) for name, x in loaded if name not in skipped]
         probabilities = np.empty((0, len(self.class_names)), np.float32)
         if read:
             pixels = np.stack([x for _, x in read])
-            probabilities = self._apply(self._variables, pixels, size=size)
+            probabilities = apply(pixels)
         paths = [name for name, _ in read]
         return Predictions(
             paths, probabilities, self.class_names, self.calibrated, skipped

@@ -32,7 +32,9 @@ class Scorer:
     def logits(self, variables: Any, images: features.Images, rows: Any) -> np.ndarray:
         """Returns `[len(rows), classes]`."""
         shape, parts = self._network.input_shape, []
-        size = batches.batch_size(shape, self._mesh)
+        size = batches.batch_size(
+            self._network, self._mesh, side=1 if self.encoder else None
+        )
         variables = devices.replicate(variables, self._mesh)
         if self.encoder:
             return self._apply(variables, self.encoder.encode(images, rows), size=size)

@@ -61,7 +61,9 @@ class Pretrained:
         try:
             # Its loader for NumPy does not know bfloat16.
             tensors = {
-                name: np.frombuffer(x["data"], _FLOATS[x["dtype"]]).reshape(x["shape"]).astype(np.float32)
+                name: np.frombuffer(x["data"], _FLOATS[x["dtype"]])
+                .reshape(x["shape"])
+                .astype(np.float32)
                 for name, x in safetensors.deserialize(path.read_bytes())
                 if x["dtype"] in _FLOATS
             }

@@ -1,7 +1,6 @@
 """Runs a function over any number of inputs, on this host's devices."""
 
 import itertools
-import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -9,20 +8,30 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from fullmatch_jax.data.images import Shape
+from fullmatch_jax.models import vit
 from fullmatch_jax.training import devices
+from fullmatch_jax.training.network import Network
 
 T = TypeVar("T")
 
-# For each device. A CPU is fastest while a layer's output stays in its cache.
-_CPU_PIXELS, _ACCELERATOR_PIXELS = 2**17, 2**22
+# For each device. On a CPU, a transformer is fastest while its activations stay in
+# cache, and a convolution needs more images to pay for rearranging its kernel.
+_TRANSFORMER_PIXELS, _CONVOLUTION_PIXELS, _ACCELERATOR_PIXELS = 2**17, 2**19, 2**22
 _MOST_IMAGES = 256
 
 
-def batch_size(shape: Shape, mesh: Mesh) -> int:
-    """Returns a good number of images to run at once, over all the devices."""
-    pixels = _CPU_PIXELS if devices.platform(mesh) == "cpu" else _ACCELERATOR_PIXELS
-    return mesh.size * min(max(pixels // math.prod(shape[:2]), 1), _MOST_IMAGES)
+def batch_size(network: Network, mesh: Mesh, side: int | None = None) -> int:
+    """Returns a good number of images to run at once: a power of 2 for each device."""
+    pixels = _ACCELERATOR_PIXELS
+    if devices.platform(mesh) == "cpu":
+        is_transformer = network.source and isinstance(
+            network.source.architecture, vit.Sizes
+        )
+        pixels = _TRANSFORMER_PIXELS if is_transformer else _CONVOLUTION_PIXELS
+    count = min(
+        max(pixels // (side or network.config.image_size) ** 2, 1), _MOST_IMAGES
+    )
+    return mesh.size * 2 ** (count.bit_length() - 1)
 
 
 def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:

@@ -32,6 +32,11 @@ def create_mesh() -> Mesh:
     return Mesh(np.array(devices), ("batch",))
 
 
+def first_device(mesh: Mesh) -> Mesh:
+    """Returns a mesh of one device, for work that is too small to share."""
+    return Mesh(mesh.devices[:1], mesh.axis_names)
+
+
 def platform(mesh: Mesh) -> str:
     """Returns "cpu", "gpu" or "tpu"."""
     return mesh.devices[0].platform

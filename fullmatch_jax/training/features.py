@@ -92,7 +92,7 @@ class Encoder:
         source, shape = self.network.source, self.network.image_shape
         assert source
         side = self._strong_side if view else shape[0]
-        size = batches.batch_size((side, side), self.mesh)
+        size = batches.batch_size(self.network, self.mesh, side)
         policy = view and (self.network.config.augmentation, self.network.config.flip)
         recipe = repr((_RECIPE, source.fingerprint, shape, view, policy)).encode()
         features, variables = np.empty((len(rows), source.width), np.float32), None
@@ -123,7 +123,7 @@ class Encoder:
 
     def distort(self, view: int, seeds: ArrayLike, pixels: np.ndarray) -> np.ndarray:
         """Makes a strong view, numbered from 1, of each image."""
-        size = batches.batch_size((self._strong_side,) * 2, self.mesh)
+        size = batches.batch_size(self.network, self.mesh, self._strong_side)
         return self._distort(view, np.asarray(seeds, np.uint32), pixels, size=size)
 
     @property

@@ -212,7 +212,7 @@ def _training_mesh(config: Config, mesh: Mesh) -> Mesh:
     if config.freeze_backbone:
         if jax.process_count() > 1:
             raise InputError("freeze_backbone runs on one host only.")
-        return Mesh(mesh.devices[:1], mesh.axis_names)  # A head is too small to share.
+        return devices.first_device(mesh)
     if config.batch_size % mesh.size:
         raise InputError(
             f"batch_size={config.batch_size} cannot be shared equally by {mesh.size} "
