@@ -1,4 +1,4 @@
-"""The peer of `predict`: a pretrained backbone in PyTorch's float32, from JPEG files."""
+"""The peer of `predict`: a backbone in PyTorch and float32, from JPEG files."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor

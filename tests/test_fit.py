@@ -82,6 +82,7 @@ def test_the_result_is_what_predict_and_evaluate_find(root):
     assert fullmatch_jax.evaluate(root / "run")["top1"] == pytest.approx(top1)
     low, high = result["labels_only_interval"]
     assert low < result["labels_only_top1"] <= high and "too few" in result["reason"]
+    assert "pseudo_label_accuracy" not in result  # No label was hidden to measure by.
     (skipped,) = read_csv(root / "run" / "skipped.csv")
     assert skipped["path"].endswith("broken.jpg") and result["num_skipped"] == 1
 

@@ -14,6 +14,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from fullmatch_jax.augment import map_images
+from fullmatch_jax.data.dataset import UNLABELED
 from fullmatch_jax.methods.interface import Batch
 
 # Two images take the same path through every round with a chance of 2^-32.
@@ -55,12 +56,15 @@ class Sampler:
         num_unlabeled: Unlabeled images, likewise.
         views: The views to make of each unlabeled image.
         augmenter: Makes them.
+        hides_labels: Whether the run keeps some labels from the model. If not,
+            metrics get none, since learned labels say nothing of pseudo-labels.
     """
 
     num_labeled: int
     num_unlabeled: int
     views: tuple[str, ...]
     augmenter: Views
+    hides_labels: bool = True
 
     def draw(
         self, pool: Pool, step: ArrayLike, share: ArrayLike = 0, num_shares: int = 1
@@ -99,7 +103,7 @@ class Sampler:
             labels=labeled.labels,
             views={view: make(view, view, unlabeled, images[1]) for view in self.views},
             indices=unlabeled.indices,
-            hidden_labels=unlabeled.labels,
+            hidden_labels=jnp.where(self.hides_labels, unlabeled.labels, UNLABELED),
         )
 
 

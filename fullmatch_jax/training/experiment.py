@@ -110,4 +110,5 @@ def create_sampler(config: Config, views: tuple[str, ...]) -> Sampler:
     if config.freeze_backbone:
         augmenter = features.CachedViews()
     num_unlabeled = config.batch_size * config.unlabeled_ratio if views else 0
-    return Sampler(config.batch_size, num_unlabeled, views, augmenter)
+    hides_labels = bool(config.num_labels or config.labeled_indices)
+    return Sampler(config.batch_size, num_unlabeled, views, augmenter, hides_labels)
