@@ -28,6 +28,8 @@ def run(*subcommand: str) -> None:
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
     # Or paths in a bucket would go through TensorFlow wherever that is installed.
     os.environ.setdefault("EPATH_USE_TF", "0")
+    # A file's name may be in no encoding at all.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     main([*subcommand, *sys.argv[1:]])
 
 

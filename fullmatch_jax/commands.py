@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import sys
+import textwrap
 from typing import Any, Literal, get_args, get_origin
 
 import fullmatch_jax
@@ -23,6 +25,7 @@ def add_commands(commands: Any) -> None:
         _add_report,
         _add_train,
         _add_evaluate,
+        _add_sweep,
     ):
         add(commands)
 
@@ -157,7 +160,8 @@ def _add_export(commands: Any) -> None:
 def _add_report(commands: Any) -> None:
     def run(options: Options) -> None:
         fullmatch_jax.tune_process()
-        print(f"Wrote {fullmatch_jax.report(options.workdirs, options.output)}")
+        page = fullmatch_jax.report(options.workdirs, options.output, options.figures)
+        print(f"Wrote {page}")
 
     parser = commands.add_parser(
         "report",
@@ -173,6 +177,7 @@ def _add_report(commands: Any) -> None:
         metavar="FILE.html",
         help="(default: report.html, in RUN if there is just one)",
     )
+    add("--figures", metavar="DIR", help="also save each chart there, as a PDF file")
 
 
 def _add_train(commands: Any) -> None:
@@ -224,6 +229,84 @@ def _add_evaluate(commands: Any) -> None:
     _add_hosts(parser)
 
 
+def _add_sweep(commands: Any) -> None:
+    def run(options: Options, overrides: Overrides) -> None:
+        from fullmatch_jax import sweeping
+
+        axes = {
+            name: x.split(",")
+            for name, _, x in (y.partition("=") for y in options.grid)
+        }
+        if bool(options.sweep) == bool(axes):
+            parser.error("give either SWEEP or --grid")
+        if axes:
+            sweep = sweeping.grid(options.config or "digits", axes)
+        else:
+            sweep = sweeping.load_sweep(options.sweep)
+        sweep = sweep._replace(seeds=options.seeds or sweep.seeds)
+        plan = sweep.plan(options.workdir, options.config, **overrides)
+        runs = sweeping.runs_of(plan)
+        if options.dry_run:
+            print(sweeping.list_runs(plan), end="")
+            return
+        if options.task is not None:
+            if not 0 <= options.task < len(runs):
+                parser.error(f"--task must be from 0 to {len(runs) - 1}")
+            runs = [runs[options.task]]
+        failed = [] if options.table_only else sweeping.run_all(runs)
+        if options.task is None:
+            print(sweeping.tabulate(plan, options.format), end="")
+        if failed:
+            sys.exit(
+                f"error: These runs failed: {', '.join(x.folder.name for x in failed)}"
+            )
+
+    parser = commands.add_parser(
+        "sweep",
+        help="run a grid of settings and seeds, and print its table",
+        description="Trains each run that is not finished, and prints the mean and the "
+        "deviation over seeds. Running the same command again resumes.",
+        epilog="--config.KEY=VALUE changes a setting in every run, and `fullmatch "
+        "train --help` lists them.",
+    )
+    parser.set_defaults(run=run, takes_settings=True)
+    add, shipped = parser.add_argument, ", ".join(config.shipped_configs("sweeps"))
+    add(
+        "sweep", metavar="SWEEP", nargs="?", help=f"a Python file, or one of: {shipped}"
+    )
+    add(
+        "--grid",
+        metavar="KEY=A,B",
+        action="append",
+        default=[],
+        help="in place of SWEEP, a setting's values; repeat it for more settings",
+    )
+    add("--config", help="the config to run on (default: the sweep's, or digits)")
+    add(
+        "--seeds",
+        metavar="N",
+        type=int,
+        nargs="+",
+        help="(default: the sweep's, or 0 1 2)",
+    )
+    add(
+        "--workdir",
+        metavar="DIR",
+        default="runs/sweeps",
+        help="for the run folders (default: %(default)s)",
+    )
+    add(
+        "--format",
+        choices=("text", "markdown", "csv", "latex"),
+        default="text",
+        help="of the table (default: %(default)s)",
+    )
+    only = parser.add_mutually_exclusive_group().add_argument
+    only("--dry_run", action="store_true", help="list the runs with their numbers")
+    only("--task", metavar="I", type=int, help="train just that run, for a job array")
+    only("--table_only", action="store_true", help="train nothing")
+
+
 def _add_hosts(parser: argparse.ArgumentParser) -> None:
     job = parser.add_argument_group(
         "several hosts", "A Slurm, MPI or TPU pod job is joined without these."
@@ -238,6 +321,9 @@ def _describe_settings() -> str:
     for name, field in config.SETTINGS.items():
         meaning = field.metadata["meaning"]
         if get_origin(field.type) is Literal:
-            meaning += f" [{', '.join(get_args(field.type))}]"
-        lines.append(f"  {name}={field.default}\n      {meaning}")
+            meaning += (
+                f" [{', '.join(x for x in get_args(field.type) if x != config.CUSTOM)}]"
+            )
+        meaning = textwrap.indent(textwrap.fill(meaning, 74), " " * 6)
+        lines.append(f"  {name}={field.default}\n{meaning}")
     return "\n".join(lines)

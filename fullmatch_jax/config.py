@@ -14,6 +14,24 @@ from typing import Any, Literal, get_args, get_origin
 from fullmatch_jax.errors import InputError
 
 PRETRAINED = "pretrained:"
+# What a run records in place of a method, a model or a dataset that Python passed.
+CUSTOM = "custom"
+MethodName = Literal[
+    "supervised",
+    "fixmatch",
+    "fullmatch",
+    "flexmatch",
+    "fullflex",
+    "uda",
+    "dash",
+    "remixmatch",
+    "comatch",
+    "simmatch",
+    "freematch",
+    "softmatch",
+    "adamatch",
+    "custom",
+]
 
 
 def _setting(
@@ -35,7 +53,7 @@ class Config:
 
     # Data. Paths may change on a resume because the data's content is compared.
     dataset: str = _setting(
-        "digits", "digits, tfds:NAME, folder:PATH or npz:PATH", may_change=True
+        "digits", "digits, tfds:NAME, or folder:, npz: or idx:PATH", may_change=True
     )
     data_dir: str | None = _setting(
         None, "TFDS's folder, or that in which a relative path starts", may_change=True
@@ -71,21 +89,27 @@ class Config:
     flip: bool = _setting(True, "mirror half of the images")
 
     # Method.
-    method: Literal["supervised", "fixmatch", "flexmatch", "fullmatch", "fullflex"] = (
-        _setting("fullmatch", "how to learn; supervised uses the labels only")
+    method: MethodName = _setting(  # noqa: RUF009
+        "fullmatch", "how to learn; supervised uses the labels only"
     )
     threshold: float = _setting(0.95, "the confidence a pseudo-label needs", high=1)
+    uda_threshold: float = _setting(0.8, "the same for UDA", high=1)
     unlabeled_weight: float = _setting(1.0, "scales the whole unlabeled loss")
+    penalty_weight: float = _setting(
+        1.0, "scales the own term of FreeMatch, CoMatch, SimMatch or ReMixMatch"
+    )
     alignment: bool | None = _setting(
         None, "distribution alignment; none leaves it to the method"
     )
+    anl: bool | None = _setting(None, "Adaptive Negative Learning, likewise")
+    eml: bool | None = _setting(None, "Entropy Meaning Loss, likewise")
     anl_weight: float = _setting(1.0, "scales ANL (the paper's alpha)")
     eml_weight: float = _setting(1.0, "scales EML (the paper's beta)")
     anl_images: Literal["all", "accepted", "rejected"] = _setting(
         "all", "ANL on all images, or those with or without a pseudo-label"
     )
     eml_classes: Literal["top_k", "all"] = _setting(
-        "top_k", "EML over the rest of the top k, or all other classes"
+        "top_k", "EML over the rest of ANL's top k, or all other classes"
     )
     eml_form: Literal["bce", "ce"] = _setting("bce", "EML's kind of cross-entropy")
 
@@ -168,41 +192,59 @@ def as_config(config: ConfigLike, **overrides: Any) -> Config:
             hint = f"Did you mean {similar[0]}?" if similar else "--help lists them."
             raise InputError(f"Unknown setting {name!r}. {hint}")
     checked = Config(**{name: _check(name, value) for name, value in values.items()})
-    if checked.num_steps * checked.batch_size * checked.unlabeled_ratio >= 2**32:
-        raise InputError(
-            "num_steps * batch_size * unlabeled_ratio must stay below 2^32 images."
-        )
-    if checked.freeze_backbone and not checked.model.startswith(PRETRAINED):
-        raise InputError(f"freeze_backbone needs a model named {PRETRAINED}NAME.")
+    _check_together(checked)
     return checked
 
 
 def load_config(name: str | os.PathLike[str], /, **overrides: Any) -> Config:
     """Loads a shipped config by name, or a Python file that has `get_config()`."""
-    shipped = shipped_configs()
-    path = shipped.get(str(name), Path(name))
-    if not path.is_file():
-        raise InputError(
-            f"No config {str(name)!r}. Give a file, or one of: {', '.join(shipped)}."
-        )
-    try:
-        config = runpy.run_path(str(path))["get_config"]()
-    except Exception as error:
-        reason = traceback.format_exception_only(error)[-1].strip()
-        raise InputError(f"Cannot call get_config() of {path}: {reason}") from error
+    config = call_file(name, "config", shipped_configs())
     if not isinstance(config, Config) and not hasattr(config, "keys"):
-        raise InputError(f"get_config() of {path} must return a Config or a dict.")
+        raise InputError(f"get_config() of {name} must return a Config or a dict.")
     return as_config(config, **overrides)
 
 
-def shipped_configs() -> dict[str, Path]:
+def call_file(name: str | os.PathLike[str], kind: str, shipped: dict[str, Path]) -> Any:
+    """Calls `get_KIND()` of a shipped file or of the user's."""
+    path = shipped.get(str(name), Path(name))
+    if not path.is_file():
+        raise InputError(
+            f"No {kind} {str(name)!r}. Give a file, or one of: {', '.join(shipped)}."
+        )
+    try:
+        return runpy.run_path(str(path))[f"get_{kind}"]()
+    except Exception as error:
+        reason = traceback.format_exception_only(error)[-1].strip()
+        raise InputError(f"Cannot call get_{kind}() of {path}: {reason}") from error
+
+
+def shipped_configs(subfolder: str = "") -> dict[str, Path]:
     """Maps each shipped config's name to its file."""
     package = Path(__file__).parent
     # A wheel has them inside the package, and a checkout beside it.
     folder = package / "configs"
     if not folder.is_dir():
         folder = package.parent / "configs"
-    return {path.stem: path for path in sorted(folder.glob("*.py"))}
+    return {path.stem: path for path in sorted((folder / subfolder).glob("*.py"))}
+
+
+def _check_together(config: Config) -> None:
+    """Refuses settings that are sound one by one, and make no sense together."""
+    if config.num_steps * config.batch_size * config.unlabeled_ratio >= 2**32:
+        raise InputError(
+            "num_steps * batch_size * unlabeled_ratio must stay below 2^32 images."
+        )
+    if config.freeze_backbone and not config.model.startswith(PRETRAINED):
+        raise InputError(f"freeze_backbone needs a model named {PRETRAINED}NAME.")
+    if config.freeze_backbone and config.method == "remixmatch":
+        raise InputError(
+            "remixmatch turns images, so it cannot work with freeze_backbone."
+        )
+    for name in ("alignment", "anl", "eml"):
+        if config.method == "supervised" and getattr(config, name):
+            raise InputError(
+                f"{name} needs unlabeled images, and supervised uses none."
+            )
 
 
 def _check(name: str, value: Any) -> Any:

@@ -14,7 +14,7 @@ from hypothesis.extra.numpy import arrays
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from fullmatch_jax import losses
-from fullmatch_jax.methods import rules
+from fullmatch_jax.methods import adaptive
 
 # What the authors' MegEngine code (megvii-research/FullMatch, c54c0b9) computes.
 REFERENCE = dict(np.load(Path(__file__).parent / "data" / "reference_losses.npz"))
@@ -73,7 +73,8 @@ def test_matches_the_authors_code(name):
     }
     weak, threshold = case["weak_logits"], case["threshold"]
     if "class_progress" in case:
-        mask = jax.jit(rules.curriculum_mask)(weak, case["class_progress"], threshold)
+        thresholds = adaptive.curriculum_thresholds(case["class_progress"], threshold)
+        mask = losses.confidence_mask(weak, thresholds[weak.argmax(axis=1)])
         out, gradients = values_and_gradients(
             weak, case["strong_logits"], threshold, mask
         )

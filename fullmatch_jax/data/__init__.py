@@ -1,1 +1,5 @@
-"""Datasets, the labeled subset, and the batches drawn from them."""
+"""Sources of data, the labeled subset, and the two feeds."""
+
+from fullmatch_jax.data.dataset import Dataset, Split
+
+__all__ = ["Dataset", "Split"]

@@ -1,5 +1,6 @@
-"""Datasets that are arrays: scikit-learn's digits, and npz files."""
+"""Datasets that are arrays: scikit-learn's digits, npz files and MNIST's format."""
 
+import gzip
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -37,6 +38,25 @@ def load_npz(path: epath.Path) -> Dataset:
             return from_arrays(arrays)
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"Cannot use {path}: {error}") from error
+
+
+def load_idx(folder: epath.Path) -> Dataset:
+    """Loads the four gzipped files in which MNIST and its likes are published."""
+    arrays = {}
+    for split, prefix in (("train", "train"), ("test", "t10k")):
+        for kind, rank in (("images", 3), ("labels", 1)):
+            path = folder / f"{prefix}-{kind}-idx{rank}-ubyte.gz"
+            try:
+                content = gzip.decompress(path.read_bytes())
+                shape = np.frombuffer(content, ">u4", rank, offset=4)
+                values = np.frombuffer(content, np.uint8, offset=4 + 4 * rank)
+                arrays[f"{split}_{kind}"] = values.reshape(shape)
+            except (OSError, EOFError, ValueError, zlib.error) as error:
+                raise InputError(
+                    f"Cannot read {path} ({error}). Set dataset to idx:FOLDER, with "
+                    "the four published files in that folder."
+                ) from error
+    return from_arrays(arrays)
 
 
 def from_arrays(arrays: Mapping[str, np.ndarray]) -> Dataset:

@@ -20,7 +20,14 @@ from fullmatch_jax.methods.interface import Batch
 # Two images take the same path through every round with a chance of 2^-32.
 _SHUFFLE_ROUNDS = 32
 # Each use of the seed folds in its place here. Only append, or stored runs change.
-_PURPOSES = ("labeled order", "unlabeled order", "labeled", "weak", "strong")
+_PURPOSES = (
+    "labeled order",
+    "unlabeled order",
+    "labeled",
+    "weak",
+    "strong",
+    "second_strong",
+)
 
 
 class Pool(NamedTuple):
@@ -37,6 +44,7 @@ class Draw(NamedTuple):
     positions: Array
     indices: Array
     labels: Array
+    slots: Array  # Where they stand in the set that they were drawn from.
 
 
 class Views(Protocol):
@@ -81,11 +89,11 @@ class Sampler:
             self.num_labeled, "labeled order", len(pool.labeled_indices)
         )
         indices = pool.labeled_indices[slots]
-        labeled = Draw(positions, indices, pool.labels[indices])
+        labeled = Draw(positions, indices, pool.labels[indices], slots)
         positions, indices = choose(
             self.num_unlabeled, "unlabeled order", len(pool.labels)
         )
-        return labeled, Draw(positions, indices, pool.labels[indices])
+        return labeled, Draw(positions, indices, pool.labels[indices], indices)
 
     def augment(
         self, seed: ArrayLike, draws: tuple[Draw, Draw], images: tuple[Array, Array]
@@ -95,7 +103,9 @@ class Sampler:
         def make(view: str, purpose: str, draw: Draw, images: Array) -> Array:
             fold_in = jax.vmap(jax.random.fold_in, in_axes=(None, 0))
             keys = fold_in(_key_for(seed, purpose), draw.positions)
-            return map_images(getattr(self.augmenter, view), keys, images)
+            return map_images(
+                getattr(self.augmenter, view.removeprefix("second_")), keys, images
+            )
 
         labeled, unlabeled = draws
         return Batch(
@@ -104,6 +114,7 @@ class Sampler:
             views={view: make(view, view, unlabeled, images[1]) for view in self.views},
             indices=unlabeled.indices,
             hidden_labels=jnp.where(self.hides_labels, unlabeled.labels, UNLABELED),
+            slots=labeled.slots,
         )
 
 

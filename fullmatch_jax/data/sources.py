@@ -1,13 +1,19 @@
 """Finds a dataset by its name."""
 
+from collections.abc import Mapping
+
+import numpy as np
+
 from fullmatch_jax import files
 from fullmatch_jax.data import arrays, folder, tfds
-from fullmatch_jax.data.dataset import Dataset
+from fullmatch_jax.data.dataset import UNLABELED, Dataset
 from fullmatch_jax.errors import InputError
+
+OwnDataset = Dataset | Mapping[str, np.ndarray]
 
 
 def load_dataset(name: str, data_dir: str | None = None) -> Dataset:
-    """Opens `digits`, `tfds:NAME`, `folder:PATH` or `npz:PATH`, and decodes nothing."""
+    """Opens a config's `dataset`, and decodes no image file."""
     kind, _, location = name.partition(":")
     if name == "digits":
         return arrays.load_digits()
@@ -17,14 +23,35 @@ def load_dataset(name: str, data_dir: str | None = None) -> Dataset:
         return folder.load_folder(files.absolute_path(location, data_dir or ""))
     if kind == "npz" and location:
         return arrays.load_npz(files.absolute_path(location, data_dir or ""))
+    if kind == "idx" and location:
+        return arrays.load_idx(files.absolute_path(location, data_dir or ""))
+    if name == "custom":
+        raise InputError("The run has a dataset of its own. Pass that, from Python.")
     raise InputError(
-        f"Unknown dataset {name!r}. Use digits, tfds:NAME, folder:PATH or npz:PATH."
+        f"Unknown dataset {name!r}. Use digits, tfds:NAME, folder:PATH, npz:PATH "
+        "or idx:PATH."
     )
+
+
+def own_dataset(dataset: OwnDataset) -> Dataset:
+    """Checks a user's dataset, or makes one from arrays."""
+    if not isinstance(dataset, Dataset):
+        return arrays.from_arrays(dataset)
+    most = len(dataset.class_names) - 1
+    for name, split in {"train": dataset.train, **dataset.held_out}.items():
+        least, labels = UNLABELED if name == "train" else 0, split.labels
+        if name not in ("train", "val", "test") or not len(labels):
+            raise InputError(
+                f"The split {name!r} must be train, val or test, and not empty."
+            )
+        if labels.min() < least or labels.max() > most:
+            raise InputError(f"The {name} labels must be from {least} to {most}.")
+    return dataset
 
 
 def absolute_name(name: str, data_dir: str | None) -> str:
     """Returns a name for the same dataset that holds in any working directory."""
     kind, _, location = name.partition(":")
-    if kind in ("folder", "npz") and location:
+    if kind in ("folder", "npz", "idx") and location:
         return f"{kind}:{files.absolute_path(location, data_dir or '')}"
     return name

@@ -97,7 +97,7 @@ def fit(
 
         manifest = collection.labeled_part(found.manifest)
         plain = Trainer(
-            as_config(config, method="supervised", alignment=None),
+            as_config(config, method="supervised", alignment=None, anl=None, eml=None),
             semi.folder / _LABELS_ONLY,
             collection.reopen(manifest),
         )

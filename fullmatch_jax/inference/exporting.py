@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+import flax.linen as nn
 import jax
 import numpy as np
 
@@ -21,7 +22,10 @@ _MAKER = "fullmatch-jax"
 
 
 def export(
-    workdir: files.PathLike, output: files.PathLike, format: Format = "jax"
+    workdir: files.PathLike,
+    output: files.PathLike,
+    format: Format = "jax",
+    model: nn.Module | None = None,
 ) -> Path:
     """Exports a function from a batch of uint8 images to `predict`'s probabilities.
 
@@ -30,6 +34,7 @@ def export(
         output: A local file for "jax", or a folder for "savedmodel". An earlier
             export there is replaced, and anything else is refused.
         format: "jax" for `jax.export`, or "savedmodel" for TensorFlow.
+        model: The run's own backbone, if `train` got one.
 
     Returns:
         The path of `OUTPUT.json`, which has the class names and the resize recipe.
@@ -49,7 +54,7 @@ def export(
             f"{output} or its .json exists and is no export. Choose another."
         )
 
-    run = stored.open_run(workdir)
+    run = stored.open_run(workdir, model)
     function, variables = deployed_model(run)
     save = _save_jax if format == "jax" else _save_tensorflow
     with files.replacing(path) as partial:

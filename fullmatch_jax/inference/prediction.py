@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import flax.linen as nn
 import jax
 import numpy as np
 from jax import Array
@@ -67,15 +68,15 @@ def deployed_model(
 
 
 class Predictor:
-    """A run's model, loaded once for many calls.
+    """A run's model, loaded once for many calls. Pass `model` if `train` got one.
 
     Attributes:
         class_names: In the order of the probabilities.
         calibrated: Whether the run had held-out labels to scale its confidence by.
     """
 
-    def __init__(self, workdir: files.PathLike) -> None:
-        self._mesh, run = devices.create_mesh(), stored.open_run(workdir)
+    def __init__(self, workdir: files.PathLike, model: nn.Module | None = None) -> None:
+        self._mesh, run = devices.create_mesh(), stored.open_run(workdir, model)
         self.class_names = run.record.class_names
         self.calibrated = run.temperature is not None
         self._network, self._shape = run.network, run.network.image_shape
@@ -138,6 +139,8 @@ class Predictor:
         )
 
 
-def predict(workdir: files.PathLike, source: photos.Images) -> Predictions:
+def predict(
+    workdir: files.PathLike, source: photos.Images, model: nn.Module | None = None
+) -> Predictions:
     """Predicts a file, a folder, or a sequence of paths, arrays or Pillow images."""
-    return Predictor(workdir)(source)
+    return Predictor(workdir, model)(source)

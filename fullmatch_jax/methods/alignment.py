@@ -16,34 +16,70 @@ from fullmatch_jax.methods.rules import Evidence, Rule, Verdict
 
 
 class Aligner(NamedTuple):
-    """`align` maps `(state, evidence)` to `(aligned logits, next state)`."""
+    """`track` maps `(state, evidence)` to `(average, target, next state)`."""
 
     init: Callable[[], Any]
-    align: Callable[[Any, Evidence], tuple[Array, Any]]
+    track: Callable[[Any, Evidence], tuple[Array, Any, Any]]
 
 
 def in_front_of(rule: Rule, aligner: Aligner) -> Rule:
     """Returns `rule`, with aligned logits in place of the weak view's."""
 
-    def select(state: Any, seen: Evidence) -> tuple[Verdict, Any]:
-        aligned, alignment = aligner.align(state["alignment"], seen)
-        verdict, inner = rule.select(state["rule"], seen._replace(weak=aligned))
-        return verdict, {"alignment": alignment, "rule": inner}
+    def init() -> dict[str, Any]:
+        return {"alignment": aligner.init(), "rule": rule.init()}
 
-    return Rule(lambda: {"alignment": aligner.init(), "rule": rule.init()}, select)
+    def select(state: Any, seen: Evidence) -> tuple[Verdict, Any]:
+        average, target, tracked = aligner.track(state["alignment"], seen)
+        shift = jnp.log((target + 1e-6) / (average + 1e-6))
+        aligned = seen._replace(logits=seen.logits + shift)
+        verdict, inner = rule.select(state["rule"], aligned)
+        moved = total_variation(aligned.probabilities, seen.probabilities)
+        verdict = verdict._replace(
+            metrics={**(verdict.metrics or {}), "alignment": moved}
+        )
+        return verdict, {"alignment": tracked, "rule": inner}
+
+    return rule._replace(init=init, select=select)
 
 
 def moving(task: Task) -> Aligner:
     """Aligns a moving average of the predictions with the labels' frequencies."""
 
-    def align(average: Array, seen: Evidence) -> tuple[Array, Array]:
-        decay = jnp.where(seen.step == 0, 0, task.decay)
-        mean = jax.nn.softmax(seen.weak).mean(axis=0)
-        average = decay * average + (1 - decay) * mean
-        return _rescale(seen.weak, average, task.label_frequencies), average
+    def track(average: Array, seen: Evidence) -> tuple[Array, Any, Array]:
+        mean = seen.probabilities.mean(axis=0)
+        average = jnp.where(seen.step == 0, mean, task.average(average, mean))
+        return average, task.label_frequencies, average
 
-    return Aligner(lambda: jnp.zeros(task.num_classes), align)
+    return Aligner(lambda: jnp.zeros(task.num_classes), track)
 
 
-def _rescale(logits: Array, average: Array, target: Any) -> Array:
-    return logits + jnp.log((target + 1e-6) / (average + 1e-6))
+def tracking(task: Task) -> Aligner:
+    """Aligns it with a moving average of the predictions for labeled images."""
+    unlabeled = moving(task)
+
+    def init() -> dict[str, Array]:
+        uniform = jnp.ones(task.num_classes) / task.num_classes
+        return {"average": unlabeled.init(), "target": uniform}
+
+    def track(state: Any, seen: Evidence) -> tuple[Array, Any, Any]:
+        average, _, _ = unlabeled.track(state["average"], seen)
+        mean = jax.nn.softmax(seen.labeled.logits).mean(axis=0)
+        target = task.average(state["target"], mean)
+        return average, target, {"average": average, "target": target}
+
+    return Aligner(init, track)
+
+
+def window(task: Task, length: int = 32) -> Aligner:
+    """Aligns the mean of the last `length` batches with the labels' frequencies."""
+
+    def track(ring: Array, seen: Evidence) -> tuple[Array, Any, Array]:
+        ring = ring.at[seen.step % length].set(seen.probabilities.mean(axis=0))
+        return ring.mean(axis=0), task.label_frequencies, ring
+
+    return Aligner(lambda: jnp.zeros((length, task.num_classes)), track)
+
+
+def total_variation(first: Array, second: Array) -> Array:
+    """Returns the probability that differs between two rows, on average."""
+    return jnp.abs(first - second).sum(axis=-1).mean() / 2

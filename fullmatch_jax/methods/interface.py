@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import flax.linen as nn
 import numpy as np
+import optax
 from jax import Array
 
 
@@ -15,16 +16,23 @@ class Task(NamedTuple):
     num_images: int  # In the training set, all of which serve as unlabeled ones.
     labels: np.ndarray  # The class of each labeled image.
     num_steps: int
+    batch_size: int  # Labeled images in a step,
+    num_unlabeled: int  # and unlabeled ones.
 
     @property
     def label_frequencies(self) -> np.ndarray:
         """Each class's share of the labeled images."""
         return np.bincount(self.labels, minlength=self.num_classes) / len(self.labels)
 
-    @property
-    def decay(self) -> float:
-        """Of a rule's moving averages: the papers' 0.999, or less in a short run."""
-        return 1 - 1 / min(max(self.num_steps / 30, 10), 1000)
+    def average(self, average: Any, value: Any) -> Any:
+        """Updates a moving average, by the papers' 0.999 or faster in a short run."""
+        span = min(max(self.num_steps / 30, 10), 1000)
+        return optax.incremental_update(value, average, 1 / span)
+
+    def warmup(self, steps: int) -> int:
+        """Scales a warm-up of a 2^20-step run. A short run gives it a sixteenth."""
+        scaled = steps * self.num_steps // 2**20
+        return max(scaled, min(steps, self.num_steps // 16), 1)
 
 
 class Batch(NamedTuple):
@@ -35,6 +43,7 @@ class Batch(NamedTuple):
     views: dict[str, Array]  # The unlabeled images, in each view that the method named.
     indices: Array  # Where each unlabeled image stands in the training set.
     hidden_labels: Array  # Their true labels or -1; for metrics, never for a loss.
+    slots: Array  # Where each labeled image stands in the labeled subset.
 
 
 class Ratio(NamedTuple):
@@ -68,7 +77,8 @@ class Method(NamedTuple):
     """A way to learn, as data and pure functions.
 
     Attributes:
-        views: The views of unlabeled images that it needs: "weak", "strong" or none.
+        views: The views of unlabeled images that it needs, if any, out of "weak",
+            "strong" and "second_strong".
         init: Returns its first state, a tree of arrays that checkpoints include.
         loss: Maps `(forward, state, batch, step, key)` to `(loss, state, metrics)`.
         projector: Layers on the backbone's features, which train with the network.

@@ -1,23 +1,33 @@
-"""Confidence rules: which unlabeled images get a pseudo-label."""
+"""What a confidence rule is, and the rules with no state."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-from jax import Array, lax
+import flax.linen as nn
+import jax
+from jax import Array
 
 from fullmatch_jax import losses
-from fullmatch_jax.methods.interface import Metrics
+from fullmatch_jax.methods.interface import Metrics, Output
+
+# Maps the strong views' outputs to a further loss and its metrics.
+Penalty = Callable[[Sequence[Output]], tuple[Array, Metrics]]
 
 
 class Evidence(NamedTuple):
     """What a rule decides on. None of it has a gradient."""
 
-    weak: Array  # [batch, classes]: the logits of the unlabeled images' weak view.
-    labeled: Array  # [labeled batch, classes]: those of the labeled images.
-    labels: Array  # [labeled batch]
-    indices: Array  # [batch]: where each unlabeled image stands in the training set.
+    logits: Array  # [batch, classes]: the weak view's, after any alignment.
+    weak: Output  # The weak view's, as the network gave them.
+    labeled: Output
+    labels: Array
+    indices: Array  # Where each unlabeled image stands in the training set.
+    slots: Array  # Where each labeled image stands in the labeled subset.
     step: Array
+
+    @property
+    def probabilities(self) -> Array:
+        return jax.nn.softmax(self.logits)
 
 
 class Verdict(NamedTuple):
@@ -27,75 +37,53 @@ class Verdict(NamedTuple):
     logits: Array  # [batch, classes]: its final ranking of each image's classes.
     targets: Array | None = None  # Probabilities; None is the best class alone.
     metrics: Metrics | None = None
+    penalty: Penalty | None = None
 
 
 class Rule(NamedTuple):
-    """A confidence rule.
+    """A confidence rule: what to teach the strong view of each unlabeled image.
 
     Attributes:
         init: Returns its first state.
         select: Maps `(state, evidence)` to `(verdict, next state)`.
+        strong_views: Those that its penalty reads. The first gets the targets.
+        projector: Layers on the backbone's features, if it needs any.
     """
 
     init: Callable[[], Any]
     select: Callable[[Any, Evidence], tuple[Verdict, Any]]
+    strong_views: tuple[str, ...] = ("strong",)
+    projector: nn.Module | None = None
 
 
-def fixed_threshold(threshold: float) -> Rule:
-    """FixMatch's rule (Sohn et al., 2020): one threshold for every class."""
+def fixmatch(threshold: float) -> Rule:
+    """One threshold for every class (Sohn et al., 2020)."""
 
     def select(state: Any, seen: Evidence) -> tuple[Verdict, Any]:
-        return Verdict(losses.confidence_mask(seen.weak, threshold), seen.weak), state
+        mask = losses.confidence_mask(seen.logits, threshold)
+        return Verdict(mask, seen.logits), state
 
     return Rule(dict, select)
 
 
-class Curriculum(NamedTuple):
-    """FlexMatch's record of confident predictions."""
+def uda(threshold: float, temperature: float = 0.4) -> Rule:
+    """One threshold, and sharpened probabilities as the target (Xie et al., 2020)."""
 
-    table: Array  # [images]: each one's latest confident class, or -1.
-    counts: Array  # [classes]: the table's histogram, so that no step reads it all.
+    def select(state: Any, seen: Evidence) -> tuple[Verdict, Any]:
+        targets = jax.nn.softmax(seen.logits / temperature)
+        gain = targets.max(axis=-1) - seen.probabilities.max(axis=-1)
+        mask = losses.confidence_mask(seen.logits, threshold)
+        return Verdict(mask, seen.logits, targets, {"sharpening": gain.mean()}), state
 
-
-def flexible_threshold(threshold: float, num_classes: int, num_images: int) -> Rule:
-    """FlexMatch's rule (Zhang et al., 2021): lower thresholds for slower classes."""
-
-    def init() -> Curriculum:
-        return Curriculum(
-            jnp.full(num_images, -1, jnp.int32), jnp.zeros(num_classes, jnp.int32)
-        )
-
-    def select(state: Curriculum, seen: Evidence) -> tuple[Verdict, Curriculum]:
-        # Images never yet confident count as a class, which is the paper's warm-up.
-        unused = num_images - state.counts.sum()
-        progress = state.counts / jnp.maximum(state.counts.max(), unused)
-        mask = curriculum_mask(seen.weak, progress, threshold)
-        confident = losses.confidence_mask(seen.weak, threshold)
-        state = _record(state, seen.indices, seen.weak.argmax(axis=-1), confident)
-        return Verdict(mask, seen.weak), state
-
-    return Rule(init, select)
+    return Rule(dict, select)
 
 
-def curriculum_mask(weak_logits: Array, progress: Array, threshold: float) -> Array:
-    """Returns FlexMatch's `[batch]` mask, given each class's progress in [0, 1]."""
-    thresholds = threshold * progress / (2 - progress)
-    return losses.confidence_mask(weak_logits, thresholds[weak_logits.argmax(axis=-1)])
+def adamatch(threshold: float) -> Rule:
+    """A threshold relative to the labeled confidence (Berthelot et al., 2022)."""
 
+    def select(state: Any, seen: Evidence) -> tuple[Verdict, Any]:
+        needed = threshold * jax.nn.softmax(seen.labeled.logits).max(axis=-1).mean()
+        mask = losses.confidence_mask(seen.logits, needed)
+        return Verdict(mask, seen.logits, metrics={"threshold": needed}), state
 
-def _record(
-    state: Curriculum, indices: Array, labels: Array, confident: Array
-) -> Curriculum:
-    """Writes confident labels to the table. Of two for one image, the later wins."""
-    nowhere = len(state.table)
-    indices = jnp.where(confident, indices, nowhere)
-    # A scatter leaves the order of repeated writes open, so drop all but the last.
-    indices, labels = lax.sort((indices, labels), num_keys=1, is_stable=True)
-    written = indices != jnp.append(indices[1:], nowhere)
-    indices = jnp.where(written, indices, nowhere)
-
-    old = state.table.at[indices].get(mode="fill", fill_value=-1)
-    counts = state.counts.at[labels].add(written.astype(jnp.int32))
-    counts = counts.at[old].subtract((old >= 0).astype(jnp.int32))
-    table = state.table.at[indices].set(labels.astype(jnp.int32), mode="drop")
-    return Curriculum(table, counts)
+    return Rule(dict, select)

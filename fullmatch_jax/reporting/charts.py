@@ -5,8 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+
+from fullmatch_jax.methods.objectives import TOP_KS
 
 Lines = Sequence[Mapping[str, Any]]  # A run's metrics.jsonl.
 
@@ -18,23 +21,64 @@ _CURVES = (
     ("accepted", "Images with a pseudo-label (%)", 100),
     ("pseudo_label_accuracy", "Accuracy of pseudo-labels (%)", 100),
     ("k", "Adaptive k", 1),
+    ("negative_labels", "Negative labels per image", 1),
+    ("negative_label_accuracy", "Accuracy of negative labels (%)", 100),
 )
+_EARLY_STEPS = 1024
 # Okabe and Ito's, which colorblind readers can tell apart.
 _COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
 
 
-def curves(runs: Mapping[str, Lines]) -> Iterator[tuple[str, Figure]]:
-    """Yields the title and the figure of each metric that some run has logged."""
-    for metric, title, factor in _CURVES:
-        figure, axes = _blank(title, "Step")
-        for i, (name, lines) in enumerate(runs.items()):
-            points = [(x["step"], factor * x[metric]) for x in lines if metric in x]
-            if points:
-                marker = "o" if len(points) < 12 else ""
-                x, y = zip(*points, strict=True)
-                axes.plot(x, y, marker=marker, markersize=3, label=name, **_style(i))
-        if axes.lines:
-            yield title, _finish(figure, axes)
+def draw(
+    runs: Mapping[str, Lines], entropies: Mapping[str, np.ndarray]
+) -> Iterator[tuple[str, Figure]]:
+    """Yields a name and a figure for each chart that some run has data for."""
+    charts = [(metric, _curve(runs, metric, *rest)) for metric, *rest in _CURVES]
+    charts += [
+        ("early_top_k", _early_top_k(runs)),
+        ("entropy", _entropy(list(runs), entropies)),
+    ]
+    return ((name, _finish(axes)) for name, axes in charts if axes.lines)
+
+
+def _curve(runs: Mapping[str, Lines], metric: str, title: Any, factor: Any) -> Axes:
+    axes = _blank(title, "Step")
+    for i, (name, lines) in enumerate(runs.items()):
+        _plot(axes, lines, metric, factor, label=name, **_style(i))
+    return axes
+
+
+def _early_top_k(runs: Mapping[str, Lines]) -> Axes:
+    axes = _blank("Top-k accuracy at the start (%)", "Step")
+    for i, (name, lines) in enumerate(runs.items()):
+        early = [line for line in lines if line["step"] <= _EARLY_STEPS]
+        for k, dashes in zip(TOP_KS, ("-", "--", "-.", ":"), strict=True):
+            style = _style(i) | {"linestyle": dashes}
+            # Each run is named once, and each k once.
+            label = f"{name}, k = 1" if k == 1 else f"k = {k}" * (len(axes.lines) < 4)
+            _plot(axes, early, f"unlabeled_top{k}", 100, label=label or " ", **style)
+    return axes
+
+
+def _entropy(names: list[str], entropies: Mapping[str, np.ndarray]) -> Axes:
+    axes = _blank(
+        "Held-out images by entropy (%)", "Entropy of the prediction, in nats"
+    )
+    edges = np.linspace(
+        0, max((x.max() for x in entropies.values()), default=0) + 1e-6, 21
+    )
+    for name, values in entropies.items():
+        shares = 100 * np.histogram(values, edges)[0] / len(values)
+        axes.step(
+            edges, [*shares, 0], where="post", label=name, **_style(names.index(name))
+        )
+    return axes
+
+
+def _plot(axes: Axes, lines: Lines, metric: str, factor: float, **style: Any) -> None:
+    if points := [(x["step"], factor * x[metric]) for x in lines if metric in x]:
+        marker = "o" if len(points) < 12 else ""
+        axes.plot(*zip(*points, strict=True), marker=marker, markersize=3, **style)
 
 
 def render(figure: Figure, format: str) -> bytes:
@@ -45,12 +89,12 @@ def render(figure: Figure, format: str) -> bytes:
     return content.getvalue()
 
 
-def _blank(title: str, x_label: str) -> tuple[Figure, Axes]:
+def _blank(title: str, x_label: str) -> Axes:
     figure = Figure(figsize=(4, 2.8), layout="constrained")
     axes = figure.add_subplot(title=title, xlabel=x_label)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
-    return figure, axes
+    return axes
 
 
 def _style(index: int) -> dict[str, Any]:
@@ -58,11 +102,10 @@ def _style(index: int) -> dict[str, Any]:
     return {"color": _COLORS[place], "linestyle": ("-", "--", ":")[turn % 3]}
 
 
-def _finish(figure: Figure, axes: Axes) -> Figure:
-    # Named outright, since Matplotlib hides a name that starts with an underscore.
-    legend = axes.legend(
-        axes.lines, [f" {x.get_label()}" for x in axes.lines], fontsize=8, frameon=False
-    )
-    for text in legend.get_texts():
+def _finish(axes: Axes) -> Any:
+    named = [line for line in axes.lines if line.get_label() != " "]
+    # With a space in front, since Matplotlib hides a name that starts with "_".
+    names = [f" {line.get_label()}" for line in named]
+    for text in axes.legend(named, names, fontsize=7, frameon=False).get_texts():
         text.set_parse_math(False)  # A run's name may have dollar signs.
-    return figure
+    return axes.figure

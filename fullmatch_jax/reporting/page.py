@@ -8,6 +8,7 @@ from typing import Any
 
 import jinja2
 import numpy as np
+import scipy.special
 from PIL import Image
 
 from fullmatch_jax import files
@@ -26,12 +27,14 @@ _MARK = b'<meta name="generator" content="fullmatch-jax">'
 def report(
     workdirs: files.PathLike | Sequence[files.PathLike],
     output: files.PathLike | None = None,
+    figures: files.PathLike | None = None,
 ) -> Path:
     """Writes a page, and beside it for each run of files a CSV of what to label next.
 
     Args:
         workdirs: A run folder, or several to set side by side.
         output: By default `report.html`, in the run folder if there is just one.
+        figures: A folder in which to save each chart as a PDF file too.
 
     Returns:
         The page's path.
@@ -53,7 +56,10 @@ def report(
     for i, (name, folder, record) in enumerate(
         zip(names, folders, records, strict=True), 1
     ):
-        logs[name] = metrics.read_lines(folder)
+        logs[name] = [
+            x | {"negative_labels": len(record.class_names) - x["k"]} if "k" in x else x
+            for x in metrics.read_lines(folder)
+        ]
         if lines := metrics.read_lines(folder / stored.LABELS_ONLY):
             logs[f"{name}, labels only"] = lines
         table = path.with_name(f"{path.stem}-to-label{f'-{i}' * (len(names) > 1)}.csv")
@@ -62,11 +68,17 @@ def report(
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, ""), autoescape=True, trim_blocks=True
     )
-    figures = [
-        (title, _embed(charts.render(figure, "svg"), "svg+xml"))
-        for title, figure in charts.curves(logs)
-    ]
-    page = pages.get_template("page.html").render(runs=runs, figures=figures)
+    entropies = {x["name"]: x["entropies"] for x in runs if "entropies" in x}
+    drawn = []
+    for name, figure in charts.draw(logs, entropies):
+        source = _embed(charts.render(figure, "svg"), "svg+xml")
+        drawn.append((figure.axes[0].get_title(), source))
+        if figures:
+            files.write_whole(
+                files.absolute_path(figures) / f"{name}.pdf",
+                charts.render(figure, "pdf"),
+            )
+    page = pages.get_template("page.html").render(runs=runs, figures=drawn)
     with files.replacing(path) as partial:
         partial.write_bytes(page.encode(errors="replace"))
     return path
@@ -101,6 +113,10 @@ def _describe(
             f"One class is taking over: “{names[top]}” gets {findings.shares[top]:.0%} "
             f"of the training images and has {counts[top] / counts.sum():.0%} of the "
             "labels. Unless the images are that uneven, label more of the others."
+        )
+    if findings.held_out:
+        shown["entropies"] = scipy.special.entr(findings.held_out.probabilities).sum(
+            axis=1
         )
     return shown | {
         "num_labeled": len(findings.labeled_indices),

@@ -69,21 +69,23 @@ def source_shape(config: Config, num_channels: int) -> Shape:
 
 
 def create_learner(
-    network: Network, labels: np.ndarray, num_images: int, mesh: Mesh
+    network: Network,
+    labels: np.ndarray,
+    num_images: int,
+    mesh: Mesh,
+    own_method: methods.OwnMethod | None = None,
 ) -> Learner:
     """Builds the model, the method and the optimizer, given the labeled classes."""
     config = network.config
+    sizes = (
+        config.num_steps,
+        config.batch_size,
+        config.batch_size * config.unlabeled_ratio,
+    )
     method = methods.create_method(
-        config.method,
-        methods.Task(network.num_classes, num_images, labels, config.num_steps),
-        align=config.alignment,
-        threshold=config.threshold,
-        unlabeled_weight=config.unlabeled_weight,
-        anl_weight=config.anl_weight,
-        eml_weight=config.eml_weight,
-        anl_images=config.anl_images,
-        eml_classes=config.eml_classes,
-        eml_form=config.eml_form,
+        own_method or config.method,
+        methods.Task(network.num_classes, num_images, labels, *sizes),
+        methods.Options(*(getattr(config, name) for name in methods.Options._fields)),
     )
     model = network.trained_part(mesh, config.precision)
     return Learner(
@@ -92,7 +94,8 @@ def create_learner(
         optimizer=create_optimizer(config),
         input_shape=network.input_shape,
         average_decay=config.average_decay,
-        batch_norm_decay=config.batch_norm_decay,
+        # Flax's own batch norm keeps a running average already.
+        batch_norm_decay=0 if network.own_backbone else config.batch_norm_decay,
         joint_pass=config.weak_pass == "joint",
         num_devices=mesh.size,
         seed=config.seed,

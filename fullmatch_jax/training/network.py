@@ -9,8 +9,9 @@ from etils import epath
 from jax.sharding import Mesh
 
 from fullmatch_jax import files, models
-from fullmatch_jax.config import PRETRAINED, Config
+from fullmatch_jax.config import CUSTOM, PRETRAINED, Config
 from fullmatch_jax.data.images import Shape
+from fullmatch_jax.errors import InputError
 from fullmatch_jax.models import pretrained
 from fullmatch_jax.training import devices
 
@@ -25,6 +26,7 @@ class Network:
     config: Config
     num_classes: int
     num_channels: int
+    own_backbone: nn.Module | None = None
     source: pretrained.Pretrained | None = None
 
     def find_source(self, folder: epath.Path, prefer_copy: bool = True) -> Self:
@@ -63,7 +65,11 @@ class Network:
         cpu_mesh = mesh if on_cpu and precision == "float32" else None
         layers = models.Layers(jnp.dtype(precision), config.rematerialize, cpu_mesh)
         if source is None:
-            backbone = models.create_backbone(config.model, layers)
+            if config.model == CUSTOM and not self.own_backbone:
+                raise InputError(
+                    "The run has a Flax model of its own. Pass it from Python."
+                )
+            backbone = self.own_backbone or models.create_backbone(config.model, layers)
             return models.Classifier(
                 backbone, self.num_classes, config.mean, config.std
             )

@@ -3,10 +3,11 @@
 import dataclasses
 from typing import Any
 
+import flax.linen as nn
 from etils import epath
 
 from fullmatch_jax import files
-from fullmatch_jax.config import as_config
+from fullmatch_jax.config import CUSTOM, as_config
 from fullmatch_jax.data import collection, sources
 from fullmatch_jax.data.dataset import Dataset
 from fullmatch_jax.errors import InputError
@@ -40,13 +41,17 @@ class StoredRun:
     variables: dict[str, Any]  # Of the trained part.
     temperature: float | None  # None if it had no labels to calibrate on.
 
-    def load_dataset(self) -> Dataset:
+    def load_dataset(self, own: sources.OwnDataset | None = None) -> Dataset:
         """Opens the run's data, and refuses it if it has changed."""
         config = self.network.config
         if manifest := run_folder.read_json(self.folder / collection.MANIFEST):
             return collection.reopen(manifest)
         dataset = hosts.first_then_rest(
-            lambda: sources.load_dataset(config.dataset, config.data_dir)
+            lambda: (
+                sources.own_dataset(own)
+                if own is not None
+                else sources.load_dataset(config.dataset, config.data_dir)
+            )
         )
         found = self.record.fingerprints | experiment.split_fingerprints(dataset)
         run_folder.check_data(
@@ -55,17 +60,24 @@ class StoredRun:
         return dataset
 
 
-def open_run(workdir: files.PathLike, **overrides: Any) -> StoredRun:
-    """Loads a run's averaged weights. `overrides` are settings that may change."""
+def open_run(
+    workdir: files.PathLike, model: nn.Module | None = None, **overrides: Any
+) -> StoredRun:
+    """Loads a run's averaged weights, given its own `model` if it had one."""
     folder = files.absolute_path(workdir)
     record = run_folder.read_record(folder)
     config = as_config(record.config, **overrides)
+    if model is not None:  # Which the next line refuses, unless the run had one too.
+        config = as_config(
+            config, model=CUSTOM if isinstance(model, nn.Module) else model
+        )
     trainer.check_settings(folder, config)
     choice = run_folder.read_json(folder / CHOICE)
     kept = folder / LABELS_ONLY if choice.get("kept") == LABELS_ONLY else folder
     step, variables = restore_variables(kept)
     logged = {line["step"]: line for line in metrics.read_lines(kept)}.get(step, {})
-    network = Network(config, len(record.class_names), record.num_channels)
+    own = model if isinstance(model, nn.Module) else None
+    network = Network(config, len(record.class_names), record.num_channels, own)
     return StoredRun(
         folder,
         kept,
@@ -93,13 +105,19 @@ def evaluate(workdir: files.PathLike, **overrides: Any) -> dict[str, Any]:
     Args:
         workdir: The run folder.
         **overrides: Settings that a resume may change, such as where the data lies.
+            A run's own `model` and `dataset` go here too, as they went to `train`.
 
     Returns:
         `step`, `top1`, `top5` and `test_loss`, and the like for a validation split.
     """
     mesh = devices.create_mesh()
+    own = (
+        overrides.pop("dataset")
+        if not isinstance(overrides.get("dataset", ""), str)
+        else None
+    )
     run = open_run(workdir, **overrides)
-    network, splits = run.network, run.load_dataset().held_out
+    network, splits = run.network, run.load_dataset(own).held_out
     if not splits:
         raise InputError(f"{run.folder} was made with no test or validation images.")
     if network.config.freeze_backbone:

@@ -5,15 +5,18 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+import flax.linen as nn
 import jax
 import numpy as np
 from etils import epath
 from jax.sharding import Mesh
 
 from fullmatch_jax import files
-from fullmatch_jax.config import Config, ConfigLike, as_config
+from fullmatch_jax.config import CUSTOM, Config, ConfigLike, as_config
+from fullmatch_jax.data import sources
 from fullmatch_jax.data.dataset import Dataset
 from fullmatch_jax.errors import InputError
+from fullmatch_jax.methods import OwnMethod
 from fullmatch_jax.training import (
     devices,
     evaluation,
@@ -33,7 +36,14 @@ from fullmatch_jax.training.step import TrainState
 _HOST_SETTINGS = ("dataset", "data_dir", "labeled_indices", "reader_threads")
 
 
-def train(config: ConfigLike, workdir: files.PathLike | None = None) -> dict[str, Any]:
+def train(
+    config: ConfigLike,
+    workdir: files.PathLike | None = None,
+    *,
+    method: OwnMethod | None = None,
+    model: nn.Module | None = None,
+    dataset: sources.OwnDataset | None = None,
+) -> dict[str, Any]:
     """Trains a classifier, or resumes the run in `workdir`.
 
     On several hosts, each calls `jax.distributed.initialize` and then this.
@@ -41,6 +51,9 @@ def train(config: ConfigLike, workdir: files.PathLike | None = None) -> dict[str
     Args:
         config: A `Config`, or a mapping with some of its settings.
         workdir: The run folder; by default `runs/DATASET-METHOD-LABELS-SEED`.
+        method: Your own, as a function from a `Task` to a `Rule` or a `Method`.
+        model: Your own backbone, from `(images, train)` to `[batch, features]`.
+        dataset: Your own, as a `Dataset` or as a mapping with an npz file's keys.
 
     Returns:
         What it writes to `result.json`: `step`, `top1`, `test_loss` and more.
@@ -51,7 +64,10 @@ def train(config: ConfigLike, workdir: files.PathLike | None = None) -> dict[str
         KeyboardInterrupt: Ctrl-C came, and the run has been saved.
         SystemExit: Likewise for SIGTERM.
     """
-    trainer = Trainer(config, workdir)
+    own = {"method": method, "model": model, "dataset": dataset}
+    config = as_config(config, **{k: CUSTOM for k, x in own.items() if x is not None})
+    opened = None if dataset is None else sources.own_dataset(dataset)
+    trainer = Trainer(config, workdir, opened, method, model)
     with trainer.claim():
         result = trainer.run()
         if hosts.is_first():
@@ -69,6 +85,8 @@ class Trainer:
         config: ConfigLike,
         workdir: files.PathLike | None,
         dataset: Dataset | None = None,
+        method: OwnMethod | None = None,
+        model: nn.Module | None = None,
     ) -> None:
         self.config = config = experiment.with_absolute_paths(as_config(config))
         self.folder = files.absolute_path(workdir or run_folder.default_path(config))
@@ -77,7 +95,7 @@ class Trainer:
         self.mesh = _training_mesh(config, all_devices)
         data = hosts.first_then_rest(lambda: experiment.load_data(config, dataset))
         dataset, self.labeled_indices = data
-        network = Network(config, len(dataset.class_names), dataset.num_channels)
+        network = Network(config, len(dataset.class_names), dataset.num_channels, model)
         self.network = hosts.first_then_rest(
             lambda: network.find_source(self.folder, prefer_copy=False)
         )
@@ -91,7 +109,7 @@ class Trainer:
         )
         hosts.check_equal(self.record.fingerprints)
         self.learner = experiment.create_learner(
-            self.network, labels[self.labeled_indices], len(labels), self.mesh
+            self.network, labels[self.labeled_indices], len(labels), self.mesh, method
         )
         is_new = hosts.gather(hosts.is_first() and not run_folder.exists(self.folder))[
             0

@@ -1,0 +1,28 @@
+"""Fashion-MNIST with 250 labels, in minutes on a CPU.
+
+fullmatch train --config=fashion
+
+It reads Debian's dataset-fashion-mnist. Elsewhere, pass the folder of the four
+published files as --config.dataset=idx:FOLDER, or use tfds:fashion_mnist.
+"""
+
+from fullmatch_jax import Config
+
+
+def get_config() -> Config:
+    return Config(
+        dataset="idx:/usr/share/datasets/fashion-mnist",
+        num_labels=250,
+        image_size=20,
+        augmentation="torchssl",
+        crop_padding=1,
+        model="wrn-10-2",
+        num_steps=8000,
+        batch_size=16,
+        unlabeled_ratio=3,
+        learning_rate=0.1,
+        weight_decay=1e-3,
+        log_every=100,
+        eval_every=1000,
+        checkpoint_every=1000,
+    )
