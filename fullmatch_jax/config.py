@@ -140,6 +140,7 @@ class Config:
     warmup_fraction: float = _setting(
         0.0, "the share of the run in which the rate rises from 0", high=0.9
     )
+    backbone_rate: float = _setting(1.0, "scales the rate of all but the head")
     layer_decay: float = _setting(
         1.0, "scales the rate once for each block from the head down", high=1
     )
@@ -147,6 +148,12 @@ class Config:
     weight_decay: float = _setting(5e-4, "of the kernels; decoupled in AdamW")
     average_decay: float = _setting(0.999, "of the averaged weights", high=1)
     batch_norm_decay: float = _setting(0.999, "of batch norm's statistics", high=1)
+    statistics: Literal["running", "measured"] = _setting(
+        "running",
+        "batch norm's in scoring: the live weights', as in the paper, or those "
+        "measured for the averaged ones",
+        may_change=True,
+    )
 
     # Speed and memory. None of these changes the experiment.
     feed: Literal["auto", "resident", "streaming"] = _setting(

@@ -210,7 +210,7 @@ def test_a_run_from_a_config_is_predicted_and_its_faults_are_reported(root, tmp_
 
 
 def test_fine_tuning_resumes_exactly_and_improves(root, tmp_path, monkeypatch):
-    settings = SMALL | {"mode": "finetune", "num_steps": 40, "learning_rate": 0.01}
+    settings = SMALL | {"mode": "finetune", "num_steps": 40, "learning_rate": 0.03}
     settings |= {"val": root / "test", "eval_every": 1, "checkpoint_every": 20}
     fullmatch_jax.fit(root / "train", workdir=tmp_path / "whole", **settings)
     losses = [x["val_loss"] for x in helpers.logged(tmp_path / "whole")]

@@ -79,12 +79,14 @@ def test_a_backbone_that_cannot_be_used_says_why(copy):
 def test_adamw_warms_up_decays_by_layer_and_spares_the_positions():
     settings = {"optimizer": "adamw", "learning_rate": 1, "layer_decay": 0.5}
     settings |= {"num_steps": 10, "warmup_fraction": 0.2, "weight_decay": 0.5}
+    settings["backbone_rate"] = 0.1
     optimizer = optimizers.create_optimizer(as_config(settings))
     one = np.ones((1, 1), np.float32)
     layers = ["stem_positions", "stem", "block1", "block2", "block10", "norm"]
     params = {"backbone": dict.fromkeys(layers, one), "head": one}
     # With a constant gradient, Adam's step is the rate.
     expected = np.array([1 / 16, 1.5 / 16, 1.5 / 8, 1.5 / 4, 1.5 / 2, 1.5 / 2, 1.5])
+    expected[:-1] *= 0.1
     state = optimizer.init(params)
     for rate in (0, 0.5, 1, np.cos(7 * np.pi / 128)):
         updates, state = optimizer.update(params, state, params)

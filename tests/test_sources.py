@@ -1,4 +1,6 @@
+import gzip
 import shutil
+import struct
 import unicodedata
 
 import numpy as np
@@ -176,3 +178,18 @@ def test_an_image_saved_another_way_gives_the_same_pixels(tmp_path, form):
     image.save(path, exif=exif)
     actual = images.load_image(ImageFiles([str(path)]), 0, (8, 8, 3))
     np.testing.assert_array_equal(actual, np.dstack([grey] * 3))
+
+
+def test_mnists_format(tmp_path):
+    images, labels = helpers.stripes(6)
+    for prefix in ("train", "t10k"):
+        for name, x in {"images-idx3": images[..., 0], "labels-idx1": labels}.items():
+            header = struct.pack(f">HBB{x.ndim}I", 0, 8, x.ndim, *x.shape)
+            path = tmp_path / f"{prefix}-{name}-ubyte.gz"
+            path.write_bytes(gzip.compress(header + np.uint8(x).tobytes()))
+    dataset = load_dataset(f"idx:{tmp_path}")
+    np.testing.assert_array_equal(dataset.train.images, images[..., :1])
+    np.testing.assert_array_equal(dataset.held_out["test"].labels, labels)
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(InputError, match=path.name):
+        load_dataset(f"idx:{tmp_path}")

@@ -1,5 +1,6 @@
 import dataclasses
 
+import flax.linen as nn
 import jax
 import numpy as np
 import optax
@@ -11,6 +12,7 @@ from fullmatch_jax.config import as_config
 from fullmatch_jax.data.dataset import Split
 from fullmatch_jax.data.sampling import Pool
 from fullmatch_jax.errors import InputError
+from fullmatch_jax.models.layers import BatchNorm
 from fullmatch_jax.training import (
     devices,
     dispatch,
@@ -18,6 +20,7 @@ from fullmatch_jax.training import (
     experiment,
     feeds,
     optimizers,
+    statistics,
     step,
 )
 from fullmatch_jax.training.network import Network
@@ -135,3 +138,24 @@ def test_evaluation_counts_every_image_once(num_devices, per_device, keep):
     assert scores["top5"] == pytest.approx(100 * hits[:, :5].sum() / 23)
     assert scores["test_loss"] == pytest.approx(loss.mean(), rel=1e-5)
     assert scores["val_loss"] == pytest.approx(loss[0], rel=1e-5)
+
+
+def test_measured_statistics_are_those_of_the_averaged_weights():
+    class Scaled(nn.Module):
+        @nn.compact
+        def __call__(self, x, train):
+            scale = self.param("scale", nn.initializers.ones, ())
+            return BatchNorm(train, 1e-3, name="norm")(scale * x)
+
+    mesh = Mesh(jax.devices(), ("batch",))
+    variables = Scaled().init(jax.random.key(0), IMAGES, False)
+    averaged = variables["params"] | {"scale": 0.01}
+    state = step.TrainState(
+        0, variables["params"], averaged, variables["batch_stats"], (), ()
+    )
+    measure = statistics.create_measurer(
+        Scaled(), IMAGES, np.arange(8), (8, 8, 3), 4, mesh
+    )
+    pixels = 0.01 * IMAGES[:8].reshape(-1, 3)
+    expected = {"mean": pixels.mean(axis=0), "var": pixels.var(axis=0)}
+    assert_close(measure(state).batch_stats["norm"], expected)

@@ -18,11 +18,12 @@ _MODES: dict[str, dict[str, Any]] = {
         "batch_size": 32,
         "unlabeled_ratio": 4,
     },
-    # After USB's recipe for a pretrained ViT.
+    # USB's recipe, but for the backbone's own rate: at the head's, DINOv2 is wrecked.
     "finetune": {
         "optimizer": "adamw",
-        "learning_rate": 1e-4,
-        "layer_decay": 0.5,
+        "learning_rate": 2e-3,
+        "backbone_rate": 0.01,
+        "layer_decay": 0.65,
         "warmup_fraction": 0.025,
         "stochastic_depth": 0.2,
         "batch_size": 8,
@@ -34,6 +35,7 @@ _MODES: dict[str, dict[str, Any]] = {
         "image_size": 32,
         "learning_rate": 0.05,
         "weight_decay": 1e-3,
+        "statistics": "measured",
         "batch_size": 16,
         "unlabeled_ratio": 3,
     },
@@ -56,7 +58,7 @@ def for_backbone(mode: str, stride: int) -> dict[str, Any]:
     # DINOv2 learned at several sizes, and at 224 pixels it costs twice as much.
     side = 168 if stride == 14 else 224
     if mode == "finetune" and stride == 32:  # A ResNet's weights bear larger steps.
-        return {"image_size": side, "learning_rate": 1e-3}
+        return {"image_size": side, "backbone_rate": 0.1}
     return {"image_size": side}
 
 

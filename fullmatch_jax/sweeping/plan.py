@@ -21,8 +21,8 @@ from fullmatch_jax.config import (
 from fullmatch_jax.errors import InputError
 from fullmatch_jax.training import experiment, run_folder
 
-# A resume may change these paths, but in a sweep they tell runs apart.
-_DATA = ("dataset", "labeled_indices")
+# A resume may change these, but in a sweep they tell runs apart.
+_DISTINCT = ("dataset", "labeled_indices", "statistics")
 
 
 class Cell(NamedTuple):
@@ -134,7 +134,7 @@ def _identity(config: Config) -> dict[str, Any]:
             experiment.with_absolute_paths(config)
         ).items()
         if value != SETTINGS[name].default
-        and (name in _DATA or not SETTINGS[name].metadata["may_change"])
+        and (name in _DISTINCT or not SETTINGS[name].metadata["may_change"])
     }
 
 

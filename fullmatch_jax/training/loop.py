@@ -26,13 +26,15 @@ def run_loop(
     config: Config,
     state: TrainState,
     advance: dispatch.Advance,
+    settle: Callable[[TrainState], TrainState],
     evaluate: Callable[[Any], Scores],
     checkpoints: Checkpoints,
     log: metrics.MetricsLog | None,
 ) -> None:
     """Trains from `state` to the last step, which is always evaluated and saved.
 
-    All hosts must call this, and only the first with a `log`.
+    All hosts must call this, and only the first with a `log`. `settle` readies a
+    state to be evaluated or saved.
     """
     step, count, pending = int(state.step), 1, []
     intervals = (config.log_every, config.eval_every, config.checkpoint_every)
@@ -63,6 +65,8 @@ def run_loop(
                 values["steps_per_second"] = (step - logged_step) / (now - logged_time)
                 logged_step, logged_time, pending = step, now, []
                 values |= devices.peak_memory()
+                if saves or evaluates:
+                    state = settle(state)
                 if evaluates:
                     values |= evaluate(state.variables)
                 if not (all(map(math.isfinite, values.values())) and is_finite(state)):

@@ -29,9 +29,11 @@ def create_optimizer(config: Config) -> optax.GradientTransformation:
             optax.add_decayed_weights(config.weight_decay, _decayed),
             optax.sgd(schedule, config.momentum, nesterov=True),
         )
-    if config.layer_decay == 1:
+    if config.layer_decay == config.backbone_rate == 1:
         return optimizer
-    return optax.chain(optimizer, _scale_by_depth(config.layer_decay))
+    return optax.chain(
+        optimizer, _scale_by_depth(config.backbone_rate, config.layer_decay)
+    )
 
 
 def _decayed(params: Any) -> Any:
@@ -41,8 +43,8 @@ def _decayed(params: Any) -> Any:
     )
 
 
-def _scale_by_depth(decay: float) -> optax.GradientTransformation:
-    """Scales the last block's updates by `decay`, the one before by its square, etc."""
+def _scale_by_depth(rate: float, decay: float) -> optax.GradientTransformation:
+    """Scales the backbone's updates by `rate`, and by `decay` for each block down."""
 
     def scale(updates: Any, params: Any) -> Any:
         layers = updates.get("backbone", {})
@@ -56,7 +58,9 @@ def _scale_by_depth(decay: float) -> optax.GradientTransformation:
                 return decay ** (len(blocks) - blocks.index(name))
             return decay ** (len(blocks) + 1 if name.startswith("stem") else 1)
 
-        scaled = {name: optax.tree.scale(factor(name), x) for name, x in layers.items()}
+        scaled = {
+            name: optax.tree.scale(rate * factor(name), x) for name, x in layers.items()
+        }
         return updates | {"backbone": scaled} if layers else updates
 
     return optax.stateless(scale)

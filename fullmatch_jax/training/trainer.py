@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import flax.linen as nn
@@ -27,6 +27,7 @@ from fullmatch_jax.training import (
     loop,
     metrics,
     run_folder,
+    statistics,
 )
 from fullmatch_jax.training.checkpoints import Checkpoints
 from fullmatch_jax.training.network import BACKBONE, Network
@@ -127,6 +128,7 @@ class Trainer:
                     dataset, bool(self.learner.method.views)
                 )
             self._feed = feeds.create_feed(config, dataset, self.learner, self.mesh)
+            self._settle = self._create_settler(dataset)
             self._score = evaluation.create_evaluator(
                 self.network.trained_part(self.mesh),
                 dataset.held_out,
@@ -172,7 +174,15 @@ class Trainer:
             if step < config.num_steps:
                 feed = self._feed(state, self.labeled_indices)
                 with devices.explaining_full_memory(), feed as advance:
-                    loop.run_loop(config, state, advance, self._score, checkpoints, log)
+                    loop.run_loop(
+                        config,
+                        state,
+                        advance,
+                        self._settle,
+                        self._score,
+                        checkpoints,
+                        log,
+                    )
             elif hosts.gather(log and step not in [x["step"] for x in log.lines])[0]:
                 scores = self._score(state.variables)
                 if log:
@@ -190,7 +200,26 @@ class Trainer:
             self._feed(state, labeled_indices) as run,
         ):
             state = loop.run_unrecorded(state, run, self.config.num_steps, name)
-        return jax.device_get(state.variables)
+        return jax.device_get(self._settle(state).variables)
+
+    def _create_settler(self, dataset: Dataset) -> Callable[[TrainState], TrainState]:
+        network, train = self.network, dataset.train
+        # A pretrained model's statistics are frozen, and a user's keeps its own.
+        if (
+            self.config.statistics == "running"
+            or network.source
+            or network.own_backbone
+        ):
+            return lambda state: state
+        sees_all = bool(self.learner.method.views)
+        return statistics.create_measurer(
+            network.whole(self.mesh),
+            train.images,
+            np.arange(len(train.labels)) if sees_all else self.labeled_indices,
+            network.image_shape,
+            self.config.batch_size,
+            self.mesh,
+        )
 
     def _describe(self) -> None:
         config, record = self.config, self.record

@@ -1,0 +1,60 @@
+"""Every method in the real trainer, with alignment, ANL and EML switched on."""
+
+import shutil
+
+import jax
+import pytest
+
+import fullmatch_jax
+from fullmatch_jax.training import dispatch
+from tests import helpers
+from tests.test_step import assert_close, prepare
+
+OWN_METRICS = {
+    "uda": "sharpening",
+    "dash": "loss_limit",
+    "freematch": "fairness",
+    "softmatch": "threshold",
+    "adamatch": "threshold",
+    "remixmatch": "rotation",
+    "comatch": "contrast",
+    "simmatch": "instance",
+}
+SETTINGS = {"alignment": True, "anl": True, "eml": True, "uda_threshold": 0.4}
+SETTINGS |= {"num_steps": 12, "checkpoint_every": 8, "statistics": "measured"}
+# The first five differ from FixMatch only in their arithmetic on the logits.
+NAMES = [
+    pytest.param(name, marks=[pytest.mark.large] * (i < 5))
+    for i, name in enumerate(OWN_METRICS)
+]
+
+
+@pytest.mark.parametrize("name", OWN_METRICS)
+def test_a_method_is_active_and_resumes_exactly(name, tiny, tmp_path):
+    settings, run = tiny | SETTINGS | {"method": name}, tmp_path / "run"
+    result = fullmatch_jax.train(settings, run)
+    for metric in (OWN_METRICS[name], "alignment", "eml", "consistency"):
+        assert any(line[metric] for line in helpers.logged(run)), metric
+    state = helpers.saved_state(run)
+    shutil.rmtree(run / "checkpoints/12")
+    assert fullmatch_jax.train(settings, run) == result
+    helpers.assert_same_state(helpers.saved_state(run), state)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_one_device_agrees_with_four_and_with_the_stream(name, tiny, tmp_path):
+    settings = SETTINGS | {"method": name, "num_steps": 8}
+    outcomes = []
+    for num_devices in (1, 4):
+        mesh, step, state, data = prepare(num_devices, **settings)
+        outcomes.append(dispatch.repeatedly(step, mesh)(state, data)(state, 8))
+    assert_close(*jax.device_get(outcomes))
+
+    for feed in ("resident", "streaming"):
+        fullmatch_jax.train(
+            tiny | SETTINGS | {"method": name, "feed": feed}, tmp_path / feed
+        )
+    states = (
+        helpers.saved_state(tmp_path / feed) for feed in ("resident", "streaming")
+    )
+    helpers.assert_same_state(*states, 1e-4)

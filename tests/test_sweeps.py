@@ -1,0 +1,94 @@
+import csv
+import io
+import json
+
+import pytest
+
+from fullmatch_jax import cli, sweeping
+from fullmatch_jax.errors import InputError
+from fullmatch_jax.sweeping import Cell, Sweep
+
+
+def finish(run, *scores):
+    run.folder.mkdir(parents=True)
+    (run.folder / "result.json").write_text("{}")
+    lines = [json.dumps({"step": i, "top1": x}) for i, x in enumerate(scores)]
+    (run.folder / "metrics.jsonl").write_text("\n".join(lines))
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [("table1", 228), ("table2", 4), ("table3", 21), ("table4", 27), ("methods", 65)],
+)
+def test_a_dry_run_lists_a_shipped_sweep_and_writes_nothing(
+    name, count, tmp_path, capsys
+):
+    cli.main(["sweep", name, "--dry_run", f"--workdir={tmp_path}"])
+    _, *lines = capsys.readouterr().out.splitlines()
+    assert len({line.split()[-1] for line in lines}) == len(lines) == count
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("changes", "num_labels", "paper"),
+    [
+        ({}, 400, 59.32),
+        ({"eval_every": 7, "data_dir": "elsewhere"}, 400, 59.32),
+        ({"num_steps": 100}, 400, None),
+        ({"num_labels": 2500}, 2500, None),
+        ({"dataset": "tfds:mnist"}, 400, None),
+        ({"config": "digits"}, 40, None),
+    ],
+)
+def test_the_papers_figure_stands_only_by_its_setting(changes, num_labels, paper):
+    cell, runs = sweeping.load_sweep("table3").plan("runs", **changes)[-1]
+    assert (cell.paper, runs[0].config.num_labels) == (paper, num_labels)
+
+
+def test_a_change_that_would_flatten_a_sweep_is_refused():
+    for changes in ({"method": "uda"}, {"seed": 1}, {"config": "digits"}):
+        with pytest.raises(InputError, match="The sweep"):
+            sweeping.load_sweep("table1").plan("runs", **changes)
+
+
+def test_the_table_in_each_format(tmp_path):
+    cells = [
+        Cell("=a_b|", "", "digits", {}, 99),
+        Cell("other", "", "digits", {"anl": False}),
+    ]
+    plan = Sweep(cells, seeds=(0, 1, 2)).plan(tmp_path)
+    for run, scores in zip(plan[0][1], [(95, 90), (50, 92), (93, 94)], strict=True):
+        finish(run, *scores)
+    finish(plan[1][1][0], 70)
+
+    assert sweeping.tabulate(plan, "markdown").splitlines() == [
+        "|  | Last step | Best on test | The paper's |",
+        "| --- | --- | --- | --- |",
+        r"| =a_b\| | 92.00 ± 2.00 | 93.67 ± 1.53 | 99.00 |",
+        "| other | 70.00 (1 of 3 seeds) | 70.00 (1 of 3 seeds) |  |",
+    ]
+    assert r"=a\_b$|$ & 92.00 $\pm$ 2.00 & 93.67" in sweeping.tabulate(plan, "latex")
+    first, _ = csv.DictReader(io.StringIO(sweeping.tabulate(plan, "csv")))
+    assert (first["row"], first["last_deviation"], first["paper"]) == (
+        "'=a_b|",
+        "2.0",
+        "99",
+    )
+
+
+def test_a_sweep_survives_a_failure_and_skips_what_is_finished(tiny, tmp_path, capfd):
+    config = tmp_path / "config.py"
+    config.write_text(f"def get_config():\n    return {tiny!r}\n")
+    # 13 labels cannot be shared by the three classes.
+    command = ["sweep", f"--config={config}", "--grid=num_labels=13,12", "--seeds=0"]
+    command += [f"--workdir={tmp_path}/runs"]
+    with pytest.raises(SystemExit, match="failed: stripes-fullflex-13-0"):
+        cli.main(command)
+    printed = capfd.readouterr()
+    (result,) = tmp_path.glob("runs/*/result.json")
+    assert "not a multiple" in printed.err
+    row = printed.out.splitlines()[2].split()
+    assert row[:2] == ["num_labels=12", f"{json.loads(result.read_text())['top1']:.2f}"]
+
+    cli.main([*command, "--task=1"])
+    assert capfd.readouterr() == ("", "")
