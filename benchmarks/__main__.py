@@ -12,6 +12,7 @@ from benchmarks.suite import NETWORKS, Suite
 PARTS = (
     "overheads",
     "steps",
+    "methods",
     "augmentation",
     "feed",
     "evaluation",

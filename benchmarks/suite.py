@@ -11,6 +11,7 @@ import sys
 import time
 
 from benchmarks import data, race
+from fullmatch_jax import sweeping
 
 # The config, then the labeled batch on a GPU and on a CPU, and the images' side.
 NETWORKS = {
@@ -65,6 +66,19 @@ class Suite:
             name = f"{model} step, {batch} + 2 x {batch * ratio} at {side} px, {source}"
             floor = self.floor(model, side, batch * (1 + ratio), batch * ratio)
             yield name, self.race(commands) | {"floor": floor}
+
+    def methods(self):
+        """Races every method's step, on the digits' network or on a GPU CIFAR-10's."""
+        config, shared = "digits", {"log_every": 20}
+        if not self.on_cpu:
+            config = "cifar10"
+            shared["dataset"] = f"npz:{data.arrays(self.scratch, 32)}"
+        commands = {
+            cell.row: self.trainer(config, **shared, **cell.settings)
+            for cell in sweeping.load_sweep("methods").cells
+        }
+        for name, timing in race.race(commands, self.turns, seconds=0.5).items():
+            yield f"{config} step, {name}", {"ours": timing._asdict()}
 
     def augmentation(self):
         for side in (32, 224):

@@ -239,6 +239,8 @@ def _add_sweep(commands: Any) -> None:
         }
         if bool(options.sweep) == bool(axes):
             parser.error("give either SWEEP or --grid")
+        if len(axes) < len(options.grid) or axes.keys() & overrides:
+            parser.error("give each of the grid's settings once")
         if axes:
             sweep = sweeping.grid(options.config or "digits", axes)
         else:

@@ -21,6 +21,7 @@ def test_no_fold_takes_a_class_away_from_training(labels, num_folds):
     ("wins", "losses", "collapse", "labels_only", "words"),
     [
         (0, 3, None, False, "too few"),
+        (500, 500, None, False, "no clear difference"),
         (0, 4, None, True, "hurt"),
         (30, 50, None, True, "hurt"),
         (1, 1, "collapsed", True, "too few.*collapsed"),
@@ -30,7 +31,7 @@ def test_no_fold_takes_a_class_away_from_training(labels, num_folds):
 def test_the_choice(wins, losses, collapse, labels_only, words):
     semi = np.repeat([True, False, True], [wins, losses, 10])
     plain = np.repeat([False, True, True], [wins, losses, 10])
-    choice = comparison.choose(semi, plain, collapse)
+    choice = comparison.choose(semi, plain, collapse, "They")
     assert choice.keep_labels_only == labels_only
     assert all(part in choice.reason for part in words.split(".*"))
 

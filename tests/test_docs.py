@@ -31,6 +31,6 @@ def test_settings_and_links_exist(path):
     for name, value in re.findall(r"--config\.([a-z_]+)=([^\s'`]+)", PAGES[path]):
         config.as_config({name: value})
     for page, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[path]):
-        text = (path.parent / (page or path.name)).read_text()
+        text = (path.parent / (page or path.name)).read_text(errors="ignore")
         headings = re.findall(r"^#+ (.*)", text, re.M)
         assert anchor in ["", *(h.lower().replace(" ", "-") for h in headings)]

@@ -3,6 +3,7 @@
 import csv
 import html.parser
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -152,7 +153,9 @@ def test_exports_give_predicts_probabilities_without_the_package(root, tmp_path)
         ["export", f"{root}/run", "--format=savedmodel", f"--output={tmp_path}/saved"]
     )
     printed = subprocess.check_output(
-        [sys.executable, "-c", DEPLOYED, *paths], cwd=tmp_path
+        [sys.executable, "-c", DEPLOYED, *paths],
+        cwd=tmp_path,
+        env=os.environ | {"XLA_FLAGS": ""},
     )
     expected = fullmatch_jax.predict(root / "run", paths).probabilities
     for actual, count in zip(json.loads(printed), [1, 7] * 3, strict=True):
@@ -160,7 +163,7 @@ def test_exports_give_predicts_probabilities_without_the_package(root, tmp_path)
     assert json.loads((tmp_path / "saved.json").read_text())["class_names"] == list(
         NAMES
     )
-    for occupied in (root / "train", paths[0]):
+    for occupied in (root / "train", paths[0], root / "run" / "run"):
         with pytest.raises(InputError, match="is no export"):
             fullmatch_jax.export(root / "run", occupied)
 
@@ -209,7 +212,7 @@ def test_a_run_from_a_config_is_predicted_and_its_faults_are_reported(root, tmp_
     assert text.count("Recall and confusion") == 2
 
 
-def test_fine_tuning_resumes_exactly_and_improves(root, tmp_path, monkeypatch):
+def test_fine_tuning_resumes_exactly_and_improves(root, tmp_path, monkeypatch, capsys):
     settings = SMALL | {"mode": "finetune", "num_steps": 40, "learning_rate": 0.03}
     settings |= {"val": root / "test", "eval_every": 1, "checkpoint_every": 20}
     fullmatch_jax.fit(root / "train", workdir=tmp_path / "whole", **settings)
@@ -223,6 +226,8 @@ def test_fine_tuning_resumes_exactly_and_improves(root, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(loop, "_show", interrupt)
         fullmatch_jax.fit(root / "train", workdir=tmp_path / "broken", **settings)
+    fullmatch_jax.Predictor(tmp_path / "broken")
+    assert "is unfinished" in capsys.readouterr().err
     run = stored.open_run(tmp_path / "broken")
     start = run.network.pretrained_variables()["params"]["backbone"]["stem"]["kernel"]
     assert run.step == 20 and run.temperature

@@ -138,8 +138,15 @@ def test_a_held_out_image_is_left_out_of_training(train):
 
 
 def test_faults_in_a_folder_are_named(train):
-    with pytest.raises(InputError, match="holds splits and not classes"):
-        read(train.parent)
+    for name in ("Training", "train"):
+        train = train.rename(train.with_name(name))
+        with pytest.raises(InputError, match="holds splits and not classes"):
+            read(train.parent)
+    (train / "lost").mkdir()
+    (train / "lost" / "only.png").write_bytes(b"")
+    with pytest.raises(InputError, match=r"class 'lost' has no .*only\.png"):
+        read(train)
+    shutil.rmtree(train / "lost")
     with pytest.raises(InputError, match=r"test image .*png has no label"):
         read(train, test=train / "unlabeled")
     shutil.copy(train / "a, b" / "1.png", train / "=1+1" / "again.png")
@@ -152,7 +159,8 @@ def test_faults_in_a_folder_are_named(train):
 
 
 def test_a_folder_given_as_another_role_is_no_class(train):
-    found = photos.list_labeled(train, "labeled", [str(train / "a, b")])
+    (train / "pool").symlink_to(test := train.with_name("test"))
+    found = photos.list_labeled(train, "labeled", [str(train / "a, b"), str(test)])
     assert {x.label for x in found} == {None, NAMES[0], NAMES[2]}
 
 
@@ -168,6 +176,7 @@ def test_a_folder_given_as_another_role_is_no_class(train):
             lambda x: [x[0].replace("/", "\\"), f" {x[1]} "],
         ),
         ("utf-16", "\t", [["", "path", "class", "notes"]], lambda x: [1, *x, "a; b"]),
+        ("utf-8", ",", [["path", "label", "mask"]], lambda x: [*x, f"masks/{x[0]}"]),
         ("utf-8", ",", [["Datei", "Art"]], lambda x: [*x, "", ""]),
     ],
 )
@@ -182,6 +191,7 @@ def test_a_spreadsheets_csv_is_the_same_data(encoding, separator, top, change, t
     ("text", "message"),
     [
         ("path,label\nmissing.png,a", r"Line 2 of .* names missing\.png"),
+        ("path,label\nx.png,-1", "Line 2 .* Leave it blank"),
         ("path,label\nx.png,NA", "Line 2 .* Leave it blank"),
         ("path,label\nx.png,Rose\nx.png,rose", "Line 3 .*'rose', but others 'Rose'"),
         ("path,label\nx.png,a,b", "more cells than the header"),
@@ -195,6 +205,11 @@ def test_a_fault_in_a_csv_is_named(text, message, tmp_path):
     (tmp_path / "labels.csv").write_text(text)
     with pytest.raises(InputError, match=message):
         read(tmp_path / "labels.csv")
+
+
+def test_labels_may_differ_in_case_as_their_folders_do(tmp_path):
+    (path := tmp_path / "labels.csv").write_text("new/3.png,A\nA/1.png,A\na/2.png,a")
+    assert [row[2] for row in label_table.read_labels(str(path))] == ["A", "A", "a"]
 
 
 @given(st.text("=+-@'\",;NA1 é\n", min_size=1).filter(lambda x: x == x.strip()))

@@ -22,10 +22,9 @@ OWN_METRICS = {
 }
 SETTINGS = {"alignment": True, "anl": True, "eml": True, "uda_threshold": 0.4}
 SETTINGS |= {"num_steps": 12, "checkpoint_every": 8, "statistics": "measured"}
-# The first five differ from FixMatch only in their arithmetic on the logits.
+# The default suite compares the one with the most kinds of state.
 NAMES = [
-    pytest.param(name, marks=[pytest.mark.large] * (i < 5))
-    for i, name in enumerate(OWN_METRICS)
+    pytest.param(x, marks=[pytest.mark.large] * (x != "simmatch")) for x in OWN_METRICS
 ]
 
 

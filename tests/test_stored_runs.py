@@ -1,12 +1,14 @@
 """Run folders that a release wrote. Never change or remake one: add another.
 
-Each holds the checkpoint of step 10 of 20, beside the result that its run went on to.
+`run_format_N` holds the checkpoint of step 10 of 20, beside the result that its run
+went on to. `fit_format_N` is a finished `fit`, whose photos and backbone have gone.
 """
 
 import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import fullmatch_jax
@@ -28,3 +30,13 @@ def test_a_stored_run_is_scored_and_resumed_as_it_was(version, tmp_path):
     result = fullmatch_jax.train(settings, run)
     for name in ("step", "loss", "accepted", "test_loss"):
         assert result[name] == pytest.approx(last[name], rel=1e-3)
+
+
+def test_a_stored_fit_predicts_as_it_did(tmp_path):
+    run = shutil.copytree(Path(__file__).parent / "data/fit_format_2", tmp_path / "run")
+    found = fullmatch_jax.predict(run, helpers.stripes(6)[0])
+    np.testing.assert_allclose(
+        found.probabilities, np.load(run / "expected.npy"), atol=1e-4
+    )
+    assert found.calibrated and found.class_names == ("0", "1", "2")
+    assert "Labels only" in fullmatch_jax.report(run).read_text()

@@ -51,6 +51,19 @@ def test_a_change_that_would_flatten_a_sweep_is_refused():
             sweeping.load_sweep("table1").plan("runs", **changes)
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "--grid=eval_every=1,2",
+        "--grid=anl=1 --grid=anl=0",
+        "--grid=anl=1 --config.anl=0",
+    ],
+)
+def test_a_grid_that_would_mislabel_its_cells_is_refused(arguments):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["sweep", "--dry_run", *arguments.split()])
+
+
 def test_the_table_in_each_format(tmp_path):
     cells = [
         Cell("=a_b|", "", "digits", {}, 99),

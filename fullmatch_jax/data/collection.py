@@ -83,7 +83,7 @@ def collect(splits: dict[str, list[Photo]], side: int) -> Collection:
         num_copies += digest in kept[name]
         if photo.label or digest not in kept[name]:
             kept[name][digest] = photo
-    _check_classes(kept, skipped, len(left_out))
+    _check_classes(kept, {x.label for x in splits["train"]}, skipped, len(left_out))
 
     class_names = sorted(
         {x.label for x in kept["train"].values() if x.label}, key=_natural
@@ -121,6 +121,7 @@ def labeled_part(manifest: dict[str, Any]) -> dict[str, Any]:
 
 def _check_classes(
     splits: dict[str, dict[str, Photo]],
+    given: set[str | None],
     skipped: list[UnreadableImageError],
     num_left_out: int,
 ) -> None:
@@ -128,6 +129,8 @@ def _check_classes(
     if skipped:
         hint += f" {len(skipped)} were unreadable, such as: {skipped[0]}"
     known = {photo.label for photo in splits["train"].values()} - {None}
+    if lost := sorted(filter(None, given - known)):
+        raise InputError(f"The class {lost[0]!r} has no training image left.{hint}")
     if len(known) < 2:
         found = f"only the class {known.pop()!r}" if known else "no labels"
         raise InputError(

@@ -17,7 +17,7 @@ _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _PATH_COLUMN = re.compile(r"((image|file)[ _]?)?(path|name)|image|file|photo", re.I)
 _LABEL_COLUMN = re.compile(r"(label|class|category)([ _]?name)?", re.I)
 # What programs write for a missing value. It could also be a class's name.
-_MISSING = r"(?:#?N/?A|NaN|NULL|\?)$"
+_MISSING = r"(?:#?N/?A|NaN|NULL|None|-1|\?)$"
 # A spreadsheet would run text that starts so. An apostrophe in front keeps it text.
 _NEEDS_APOSTROPHE = re.compile(rf"'*(?:[=+\-@\t\r]|{_MISSING})", re.I)
 
@@ -40,6 +40,8 @@ def read_labels(path: str) -> Iterator[tuple[int, str, str | None]]:
     header, start = _find_header(rows[:first])
     path_column, label_column = _columns(header, rows[start or first :], path)
     spellings: dict[str, str] = {}
+    # Labels may differ in case alone if folders of those names show that it is meant.
+    folders = {part for _, x in rows for cell in x for part in cell.split("/")[:-1]}
     for line, cells in rows[start or first :]:
         image, label = (
             cells[i] if i < len(cells) else "" for i in (path_column, label_column)
@@ -55,7 +57,8 @@ def read_labels(path: str) -> Iterator[tuple[int, str, str | None]]:
                 f"image, or write '{label} for a class of that name."
             )
         label = unicodedata.normalize("NFC", _unescape(label))
-        if (other := spellings.setdefault(label.casefold(), label)) != label:
+        other = spellings.setdefault(label.casefold(), label)
+        if other != label and not {label, other} <= folders:
             raise InputError(f"{where} has the label {label!r}, but others {other!r}.")
         is_blank = label.lower() in ("", *UNLABELED_NAMES)
         yield line, _unescape(image), None if is_blank else label
@@ -107,7 +110,8 @@ def _columns(header: list[str], rows: list[Row], path: str) -> tuple[int, int]:
     """Returns where the path and the label stand."""
     cells = next(cells for _, cells in rows if _names_image(cells))
     paths = [i for i, x in enumerate(cells) if IMAGE_NAME.search(x)]
-    path_column = max(paths, key=lambda i: len(cells[i]))  # A path, over a bare name.
+    named = [i for i in paths if i < len(header) and _PATH_COLUMN.fullmatch(header[i])]
+    path_column = max(named or paths, key=lambda i: len(cells[i]))  # Not a bare name.
     labels = {i for i, name in enumerate(header) if _LABEL_COLUMN.fullmatch(name)}
     labels = labels or {i for _, x in rows for i, cell in enumerate(x) if cell} - {
         *paths

@@ -1,6 +1,7 @@
 """Lists a user's images and labels: in folders, in a CSV file, or in memory."""
 
 import os
+import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ Images = files.PathLike | Sequence[Any] | np.ndarray
 # Class folders, a CSV file, or a sequence of images and one of their labels.
 LabeledImages = files.PathLike | tuple[Sequence[Any] | np.ndarray, Any]
 
-_SPLITS = {"train", "test", "val", "valid", "validation", None}
+_SPLIT_NAME = re.compile(r"(train|test)(ing)?|val(id(ation)?)?", re.IGNORECASE)
 
 
 class Photo(NamedTuple):
@@ -73,16 +74,22 @@ def list_labeled(
     root = _existing(source)
     if not root.is_dir():
         return _from_table(str(root))
-    inside = tuple(f"{x}/" for x in other_roots if x.startswith(f"{root}/"))
-    found = [x for x in folder.list_classes(root) if not x.path.startswith(inside)]
-    train = f"{root}/train/"
-    is_nested = any(
-        "/" in x.path[len(train) :] for x in found if x.class_name == "train"
+    # Links are resolved on both sides, since a pool is often linked in from elsewhere.
+    links = (
+        x.path
+        for x in folder.list_visible(root)
+        if x.is_folder and str(files.absolute_path(x.path)) in other_roots
     )
-    if is_nested and {x.class_name for x in found} <= _SPLITS:
+    inside = tuple(f"{x}/" for x in (*other_roots, *links) if x.startswith(f"{root}/"))
+    found = [x for x in folder.list_classes(root) if not x.path.startswith(inside)]
+    # A class may be called "train" too, but then it has no folders of its own.
+    nested = {x.class_name for x in found if x.path.count("/", len(str(root))) > 2}
+    classes = {x.class_name for x in found} - {None}
+    splits = {x for x in classes if _SPLIT_NAME.fullmatch(str(x))}
+    if splits & nested and (len(splits) > 1 or splits == classes):
         raise InputError(
-            f"{root} holds splits and not classes. Give {root}/train, and the others "
-            "as --val and --test."
+            f"{root} holds splits and not classes. Give the training folder, and the "
+            "others as --val and --test."
         )
     return [Photo(x.path, x.class_name) for x in found]
 
@@ -119,7 +126,9 @@ def _from_pair(pair: Any, role: str) -> list[Photo]:
 
 
 def _label(value: Any) -> str | None:
-    if value is None or value in ("", UNLABELED) or value != value:  # The last is NaN.
+    if (
+        value is None or value in ("", UNLABELED, "-1") or value != value
+    ):  # The last is NaN.
         return None
     is_whole = isinstance(value, float) and value.is_integer()
     return unicodedata.normalize("NFC", str(int(value) if is_whole else value))

@@ -7,6 +7,7 @@ import scipy.stats
 
 # The chance of so uneven a score between two equal models, below which it counts.
 _SIGNIFICANCE = 0.1
+_MANY_LABELS = 1000
 _TAKEOVER = 0.3
 _BINS = 15
 
@@ -29,7 +30,10 @@ def assign_folds(labels: np.ndarray, num_folds: int, seed: int) -> np.ndarray:
 
 
 def choose(
-    semi_right: np.ndarray, labels_only_right: np.ndarray, collapse: str | None
+    semi_right: np.ndarray,
+    labels_only_right: np.ndarray,
+    collapse: str | None,
+    cause: str,
 ) -> Choice:
     """Decides by a sign test on the held-out images that just one model gets right."""
     wins = int(np.sum(semi_right & ~labels_only_right))
@@ -42,10 +46,10 @@ def choose(
         score = "No label could be held out."
     if scipy.stats.binom.cdf(min(wins, losses), wins + losses, 0.5) <= _SIGNIFICANCE:
         effect = "hurt" if losses > wins else "helped"
-        return Choice(losses > wins, f"The unlabeled images {effect}. {score}")
-    unsure = (
-        f"The labels are too few to tell whether the unlabeled images helped. {score}"
-    )
+        return Choice(losses > wins, f"{cause} {effect}. {score}")
+    unsure = f"The labels are too few to tell whether {cause.lower()} helped. {score}"
+    if len(semi_right) >= _MANY_LABELS:
+        unsure = f"{cause} made no clear difference. {score}"
     if collapse:
         return Choice(True, f"{unsure} The semi-supervised model {collapse}.")
     return Choice(False, unsure)

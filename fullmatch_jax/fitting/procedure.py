@@ -204,7 +204,9 @@ def _choose(
     collapse = comparison.find_collapse(
         semi_classes, plain_classes, dataset.class_names
     )
-    choice = comparison.choose(semi.right, plain.right, collapse)
+    has_pool = UNLABELED in dataset.train.labels
+    cause = "The unlabeled images" if has_pool else "Strong views of the labeled images"
+    choice = comparison.choose(semi.right, plain.right, collapse, cause)
     kept = _LABELS_ONLY if choice.keep_labels_only else _SEMI
     _, _, logits, labels = candidates[kept]
     temperature = None

@@ -10,7 +10,8 @@ Mode = Literal["head", "finetune", "scratch"]
 BACKBONE = "facebook/dinov2-small"
 FOLDS = {"head": 5, "finetune": 2, "scratch": 2}
 
-_SHARED = {"method": "fullmatch", "alignment": True, "num_labels": None}
+_SHARED: dict[str, Any] = {"method": "fullmatch", "alignment": True, "num_labels": None}
+_SHARED["num_steps"] = 1  # Until the data is known.
 _MODES: dict[str, dict[str, Any]] = {
     "head": {
         "freeze_backbone": True,

@@ -1,6 +1,7 @@
 """Saves a run's model so that it runs without this package."""
 
 import functools
+import json
 import shutil
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -43,18 +44,10 @@ def export(
         raise InputError(f"format must be jax or savedmodel, not {format!r}.")
     path = files.local_path(output)
     description = path.with_name(f"{path.name}.json")
-    is_ours = description.is_file() and _MAKER.encode() in description.read_bytes()
-    is_model = path.is_file() or (path / "saved_model.pb").exists()
-    if (description.exists() and not is_ours) or (
-        path.exists()
-        and not (is_ours and is_model)
-        and (path.is_file() or any(path.iterdir()))
-    ):
-        raise InputError(
-            f"{output} or its .json exists and is no export. Choose another."
-        )
+    _check_replaceable(path, description)
 
     run = stored.open_run(workdir, model)
+    run.warn_if_unfinished()
     function, variables = deployed_model(run)
     save = _save_jax if format == "jax" else _save_tensorflow
     with files.replacing(path) as partial:
@@ -65,6 +58,21 @@ def export(
         path.unlink(missing_ok=True)
     run_folder.write_json(files.absolute_path(description), _describe(run, format))
     return description
+
+
+def _check_replaceable(path: Path, description: Path) -> None:
+    try:
+        is_ours = json.loads(description.read_bytes())["made_by"] == _MAKER
+    except (OSError, ValueError, LookupError, TypeError):
+        is_ours = False
+    is_empty = not path.exists() or (path.is_dir() and not any(path.iterdir()))
+    is_model = path.is_file() or (path / "saved_model.pb").exists()
+    if not (is_ours and (is_empty or is_model)) and (
+        description.exists() or not is_empty
+    ):
+        raise InputError(
+            f"{path} or its .json exists and is no export. Choose another."
+        )
 
 
 def _save_jax(function: Any, variables: Any, shape: images.Shape, path: Path) -> None:

@@ -58,8 +58,8 @@ def _noting_faults(stream: Iterable[Predictions]) -> Iterator[Predictions]:
             print(f"Skipped {path}: {reason}", file=sys.stderr)
         if part.paths and not count and not part.calibrated:
             print(
-                "The confidence is uncalibrated: the run had no held-out labels but "
-                "its test set.",
+                "The confidence is uncalibrated: the run has no validation or "
+                "cross-validation to calibrate on.",
                 file=sys.stderr,
             )
         count += len(part.paths)

@@ -77,6 +77,7 @@ class Predictor:
 
     def __init__(self, workdir: files.PathLike, model: nn.Module | None = None) -> None:
         self._mesh, run = devices.create_mesh(), stored.open_run(workdir, model)
+        run.warn_if_unfinished()
         self.class_names = run.record.class_names
         self.calibrated = run.temperature is not None
         self._network, self._shape = run.network, run.network.image_shape

@@ -177,15 +177,11 @@ def _write_table(findings: Review, path: Path) -> str | None:
     """Lists the training files, the most useful to label first. Returns the name."""
     dataset, labeled = findings.dataset, findings.labeled_indices
     source, names = dataset.train.images, dataset.class_names
-    if (
-        isinstance(source, np.ndarray)
-        or not findings.uncertain
-        or not files.absolute_path(source.name(0)).is_file()
-    ):
+    if isinstance(source, np.ndarray):
         return None
     ranked = [x.row for x in findings.uncertain]
     others = np.setdiff1d(np.arange(len(dataset.train.labels)), [*ranked, *labeled])
-    rows = [
+    rows: list[Any] = [
         *(
             (source.name(x.row), "", names[x.best], round(x.confidence, 3))
             for x in findings.uncertain
@@ -193,6 +189,10 @@ def _write_table(findings: Review, path: Path) -> str | None:
         *((source.name(row), "") for row in others),
         *((source.name(row), names[dataset.train.labels[row]]) for row in labeled),
     ]
+    # An image may have been an array or a record, or have gone since.
+    rows = [row for row in rows if files.absolute_path(row[0]).is_file()]
+    if all(row[1] for row in rows):
+        return None
     text = "path,label,guess,confidence\n" + label_table.format_rows(
         (*x, "", "")[:4] for x in rows
     )

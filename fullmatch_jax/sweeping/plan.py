@@ -103,6 +103,9 @@ def grid(config: str, axes: Mapping[str, Sequence[Any]]) -> Sweep:
     """Makes a sweep of every combination. The last of several axes is the columns."""
     if "seed" in axes:
         raise InputError("Seeds are no axis of a grid: give them as --seeds.")
+    for name in axes:
+        if name in SETTINGS and not _is_distinct(name):
+            raise InputError(f"{name} does not change the result, so it is no axis.")
     cells = []
     for values in itertools.product(*axes.values()):
         names = [f"{name}={value}" for name, value in zip(axes, values, strict=True)]
@@ -126,6 +129,10 @@ def load_sweep(name: str) -> Sweep:
     return sweep
 
 
+def _is_distinct(name: str) -> bool:
+    return name in _DISTINCT or not SETTINGS[name].metadata["may_change"]
+
+
 def _identity(config: Config) -> dict[str, Any]:
     """Returns what makes an experiment. A setting added later changes nothing."""
     return {
@@ -133,8 +140,7 @@ def _identity(config: Config) -> dict[str, Any]:
         for name, value in dataclasses.asdict(
             experiment.with_absolute_paths(config)
         ).items()
-        if value != SETTINGS[name].default
-        and (name in _DISTINCT or not SETTINGS[name].metadata["may_change"])
+        if value != SETTINGS[name].default and _is_distinct(name)
     }
 
 

@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -65,18 +66,22 @@ class Encoder:
         config, train = self.network.config, dataset.train
         rows = range(len(train.labels))
         plain = self.encode(train.images, rows)
-        views = [plain]
+        views = plain[:, None]
         if with_unlabeled:
-            views.append(_with_neighbors(plain, len(dataset.class_names)))
+            blends = min(config.cached_views, 2)
+            count = _NUM_WEAK + blends * config.cached_views
+            views = np.repeat(views, count, axis=1)
+            views[:, 1] = _with_neighbors(plain, len(dataset.class_names))
+            places = iter(range(_NUM_WEAK, count))
             for view in range(1, config.cached_views + 1):
                 strong = self.encode(train.images, rows, view)
                 # A part of a random other image asks for a margin around this one.
                 generator = np.random.default_rng([config.seed, view])
-                for _ in range(2 if config.cached_views > 1 else 1):
+                for place in itertools.islice(places, blends):
                     stranger = strong[generator.permutation(len(strong))]
-                    views.append(strong + _STRANGER_SHARE * (stranger - strong))
+                    views[:, place] = strong + _STRANGER_SHARE * (stranger - strong)
         return dataset._replace(
-            train=train._replace(images=np.stack(views, axis=1)),
+            train=train._replace(images=views),
             held_out=self.encode_held_out(dataset.held_out),
         )
 

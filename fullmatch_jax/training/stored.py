@@ -1,6 +1,7 @@
 """Opens what a run folder holds, and scores it. Nothing here writes."""
 
 import dataclasses
+import sys
 from typing import Any
 
 import flax.linen as nn
@@ -40,6 +41,15 @@ class StoredRun:
     step: int
     variables: dict[str, Any]  # Of the trained part.
     temperature: float | None  # None if it had no labels to calibrate on.
+
+    def warn_if_unfinished(self) -> None:
+        """Says so if training, or `fit`'s choice of a model, is yet to end."""
+        if not (self.folder / run_folder.RESULT).exists():
+            print(
+                f"{self.folder} is unfinished: this is its model of step {self.step}."
+                " Run its command again to finish it.",
+                file=sys.stderr,
+            )
 
     def load_dataset(self, own: sources.OwnDataset | None = None) -> Dataset:
         """Opens the run's data, and refuses it if it has changed."""
