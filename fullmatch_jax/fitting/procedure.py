@@ -1,7 +1,6 @@
 """The steps of `fit`: read, train two models, judge them, and calibrate the better."""
 
 import dataclasses
-import re
 import textwrap
 from typing import Any, NamedTuple
 
@@ -77,17 +76,16 @@ def fit(
     listed = _list_photos(labeled, unlabeled, val, test)
     found = collection.collect(listed, as_config(chosen, **overrides).image_size)
     dataset = collection.reopen(found.manifest)
-    name = files.absolute_path(labeled).stem if photos.is_path(labeled) else "arrays"  # type: ignore[arg-type]
-    config = _final_settings(
-        mode, chosen | {"dataset": f"photos:{name}"}, overrides, dataset
+    name = (
+        files.absolute_path(str(labeled)).stem if photos.is_path(labeled) else "arrays"
     )
+    chosen["dataset"] = f"photos:{name}"
+    config = _final_settings(mode, chosen, overrides, dataset)
     _describe(found, dataset, config)
 
-    num_labeled = np.sum(dataset.train.labels != UNLABELED)
-    name = re.sub(r"[^\w.-]+", "_", name)
-    semi = Trainer(
-        config, workdir or f"runs/{name}-fit-{num_labeled}-{config.seed}", dataset
-    )
+    num_labeled = int(np.sum(dataset.train.labels != UNLABELED))
+    workdir = workdir or run_folder.default_path(config, "fit", num_labeled)
+    semi = Trainer(config, workdir, dataset)
     scorer = scoring.Scorer(semi.network)
     with semi.claim():
         skipped = [("path", "reason"), *((x.name, x.reason) for x in found.skipped)]

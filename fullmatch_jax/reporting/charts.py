@@ -64,6 +64,8 @@ def _entropy(names: list[str], entropies: Mapping[str, np.ndarray]) -> Axes:
     axes = _blank(
         "Held-out images by entropy (%)", "Entropy of the prediction, in nats"
     )
+    axes.set_yscale("symlog", linthresh=1)  # Nearly all fall in the first bin.
+    axes.yaxis.set_major_formatter("{x:g}")
     edges = np.linspace(
         0, max((x.max() for x in entropies.values()), default=0) + 1e-6, 21
     )

@@ -48,13 +48,14 @@ class Record:
     fingerprints: dict[str, str]
 
 
-def default_path(config: Config) -> str:
-    """Returns `runs/DATASET-METHOD-LABELS-SEED`."""
+def default_path(config: Config, method: str = "", num_labels: int = 0) -> str:
+    """Returns `runs/DATASET-METHOD-LABELS-SEED`, from the config unless told."""
     dataset = config.dataset.split(":", 1)[-1]
     if not config.dataset.startswith("tfds:"):
         dataset = epath.Path(dataset).name.removesuffix(".npz")
     dataset = re.sub(r"[^\w.-]+", "_", dataset)
-    return f"runs/{dataset}-{config.method}-{config.num_labels or 'all'}-{config.seed}"
+    labels = num_labels or config.num_labels or "all"
+    return f"runs/{dataset}-{method or config.method}-{labels}-{config.seed}"
 
 
 def exists(folder: epath.Path) -> bool:
