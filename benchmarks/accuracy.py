@@ -8,7 +8,6 @@ were hidden from it. Finished runs are kept in runs/accuracy and are not repeate
 """
 
 import contextlib
-import gzip
 import sys
 from pathlib import Path
 
@@ -30,13 +29,9 @@ def digits():
 
 
 def fashion(folder):
-    def read(name, header):
-        content = gzip.decompress(Path(folder, f"train-{name}-ubyte.gz").read_bytes())
-        return np.frombuffer(content, np.uint8, offset=header)
-
     settings = {"num_labels": 250, "image_size": 20, "flip": True, "num_steps": 2000}
-    images = read("images-idx3", 16).reshape(-1, 28, 28)
-    return images, read("labels-idx1", 8), 3, settings
+    train = load_dataset(f"idx:{folder}").train
+    return train.images, train.labels, 3, settings
 
 
 if __name__ == "__main__":
@@ -49,6 +44,7 @@ if __name__ == "__main__":
     scored = {"test_images": images[:10_000], "test_labels": labels[:10_000]}
     np.savez(root / "data.npz", train_images=images, train_labels=labels, **scored)
     settings |= {"dataset": f"npz:{root / 'data.npz'}", "eval_every": 10**6}
+    settings["statistics"] = "running"  # As in the paper's recipes.
     config = fullmatch_jax.load_config("digits", **settings)
     fullmatch_jax.tune_process(config)
 

@@ -1,4 +1,4 @@
-"""Fashion-MNIST with 250 labels, in minutes on a CPU.
+"""Fashion-MNIST with 250 labels, in about ten minutes on two cores.
 
 fullmatch train --config=fashion
 
@@ -13,9 +13,11 @@ def get_config() -> Config:
     return Config(
         dataset="idx:/usr/share/datasets/fashion-mnist",
         num_labels=250,
-        image_size=20,
+        image_size=24,
         augmentation="torchssl",
         crop_padding=1,
+        method="fullflex",
+        alignment=True,
         model="wrn-10-2",
         num_steps=10_000,
         batch_size=16,
@@ -24,6 +26,6 @@ def get_config() -> Config:
         weight_decay=1e-3,
         statistics="measured",
         log_every=100,
-        eval_every=1000,
+        eval_every=2500,
         checkpoint_every=1000,
     )

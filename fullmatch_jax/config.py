@@ -16,6 +16,7 @@ from fullmatch_jax.errors import InputError
 PRETRAINED = "pretrained:"
 # What a run records in place of a method, a model or a dataset that Python passed.
 CUSTOM = "custom"
+SWITCHES = ("alignment", "anl", "eml")
 MethodName = Literal[
     "supervised",
     "fixmatch",
@@ -208,6 +209,8 @@ def load_config(name: str | os.PathLike[str], /, **overrides: Any) -> Config:
     config = call_file(name, "config", shipped_configs())
     if not isinstance(config, Config) and not hasattr(config, "keys"):
         raise InputError(f"get_config() of {name} must return a Config or a dict.")
+    if overrides.get("method") == "supervised":  # So that any config has a baseline.
+        overrides = dict.fromkeys(SWITCHES) | overrides
     return as_config(config, **overrides)
 
 
@@ -247,7 +250,7 @@ def _check_together(config: Config) -> None:
         raise InputError(
             "remixmatch turns images, so it cannot work with freeze_backbone."
         )
-    for name in ("alignment", "anl", "eml"):
+    for name in SWITCHES:
         if config.method == "supervised" and getattr(config, name):
             raise InputError(
                 f"{name} needs unlabeled images, and supervised uses none."

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fullmatch_jax import methods
-from fullmatch_jax.config import as_config
+from fullmatch_jax.config import as_config, load_config
 from fullmatch_jax.errors import InputError
 from fullmatch_jax.methods import (
     Batch,
@@ -198,6 +198,11 @@ def test_eml_without_anl_spreads_over_all_classes():
 def test_a_combination_that_makes_no_sense_is_refused(settings):
     with pytest.raises(InputError, match=settings["method"]):
         as_config(settings)
+
+
+def test_a_config_with_a_switch_still_has_a_labels_only_baseline():
+    assert load_config("fashion").alignment
+    assert not load_config("fashion", method="supervised").alignment
 
 
 def test_label_accuracies_count_only_known_labels():

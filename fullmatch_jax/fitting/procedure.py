@@ -8,7 +8,7 @@ import numpy as np
 import scipy.special
 
 from fullmatch_jax import files
-from fullmatch_jax.config import PRETRAINED, Config, as_config
+from fullmatch_jax.config import PRETRAINED, SWITCHES, Config, as_config
 from fullmatch_jax.data import collection, label_table, photos
 from fullmatch_jax.data.dataset import UNLABELED, Dataset
 from fullmatch_jax.errors import InputError
@@ -95,7 +95,7 @@ def fit(
 
         manifest = collection.labeled_part(found.manifest)
         plain = Trainer(
-            as_config(config, method="supervised", alignment=None, anl=None, eml=None),
+            as_config(config, method="supervised", **dict.fromkeys(SWITCHES)),
             semi.folder / _LABELS_ONLY,
             collection.reopen(manifest),
         )
