@@ -1,4 +1,4 @@
-"""Fashion-MNIST with 250 labels, in about ten minutes on two cores.
+"""Fashion-MNIST with 250 labels, in under a quarter of an hour on two cores.
 
 fullmatch train --config=fashion
 

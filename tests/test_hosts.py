@@ -57,7 +57,9 @@ def wait_for_a_line(run, process):
     helpers.wait_for(lambda: path.exists() and path.stat().st_size, process)
 
 
-@pytest.mark.parametrize("feed", ["resident", "streaming"])
+@pytest.mark.parametrize(
+    "feed", ["resident", pytest.param("streaming", marks=pytest.mark.large)]
+)
 def test_two_hosts_match_one_and_resume_on_any_number(tiny, tmp_path, start_job, feed):
     settings = tiny | {"num_steps": 12, "checkpoint_every": 4, "feed": feed}
     one, two = tmp_path / "one", tmp_path / "two"
