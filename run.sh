@@ -2,7 +2,8 @@
 # ./run.sh [ARGUMENTS]   installs into .venv and trains; the digits by default
 # ./run.sh test          installs, lints, type-checks and tests
 # ./run.sh setup         installs only
-# Set PYTHON to choose the interpreter, which must be 3.11 or later.
+# PYTHON chooses the interpreter. Before 3.11, uv gets a later one.
+# FULLMATCH_EXTRA chooses the build of JAX: cuda, cuda12, tpu, or empty for the CPU.
 set -euo pipefail
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
@@ -11,15 +12,19 @@ bin=$root/.venv/bin
 install() {
   if [[ ! -x $bin/pip ]]; then
     local python=${PYTHON:-python3}
-    "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' || {
-      echo "error: Python 3.11 or later is needed. Set PYTHON to one." >&2
-      exit 2
-    }
-    "$python" -m venv "$root/.venv"
+    if "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
+      "$python" -m venv "$root/.venv"
+    else
+      local tools
+      tools=$(mktemp -d)
+      "$python" -m pip install --quiet --target "$tools" uv
+      "$tools/bin/uv" venv --quiet --seed --python 3.12 "$root/.venv"
+      rm -r "$tools"
+    fi
   fi
   # Install again only if the requirements, the place or the hardware have changed.
   local extra wanted stamp=$root/.venv/installed
-  extra=$("$bin/python" -I "$root/fullmatch_jax/hardware.py")
+  extra=${FULLMATCH_EXTRA-$("$bin/python" -I "$root/fullmatch_jax/hardware.py")}
   wanted="$(cat "$root/requirements.txt" "$root/pyproject.toml" | cksum) $root $extra"
   if [[ ! -f $stamp || $(<"$stamp") != "$wanted" ]]; then
     echo "Installing into $root/.venv for ${extra:-the CPU}" >&2

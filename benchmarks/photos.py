@@ -18,7 +18,8 @@ from pathlib import Path
 import numpy as np
 from sklearn import linear_model, semi_supervised
 
-from fullmatch_jax.data import folder, label_table
+from fullmatch_jax.data import spreadsheet
+from fullmatch_jax.data.listing import Lister
 from fullmatch_jax.inference import scoring
 from fullmatch_jax.training import stored
 
@@ -80,10 +81,8 @@ def main():
     parser.add_argument("--tune", action="store_true")
     parser.add_argument("--cold", action="store_true", help="start each with no cache")
     options, overrides = parser.parse_known_args()
-    images = folder.list_classes(options.root.absolute() / "train")
-    others = (
-        folder.list_classes(options.unrelated.absolute()) if options.unrelated else []
-    )
+    images = Lister().classes(options.root.absolute() / "train")
+    others = Lister().classes(options.unrelated.absolute()) if options.unrelated else []
     unrelated = list(np.random.RandomState(0).permutation([x.path for x in others]))
 
     for pool in options.pools:
@@ -93,7 +92,7 @@ def main():
                 tables = [Path(scratch, name) for name in ("train.csv", "scored.csv")]
                 drawn = draw(images, pool, seed, unrelated, options.tune)
                 for path, rows in zip(tables, drawn, strict=True):
-                    path.write_text(label_table.format_rows([("path", "label"), *rows]))
+                    path.write_text(spreadsheet.format_rows([("path", "label"), *rows]))
                 results.append(run(options, overrides, Path(scratch), tables, seed))
             print(pool, seed, results[-1], file=sys.stderr)
         for name in results[0]:

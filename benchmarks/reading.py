@@ -33,7 +33,7 @@ def read(root):
     """Returns the seconds, and the process's peak bytes."""
     os.environ["XDG_CACHE_HOME"] = str(root / "cache")
     start = time.perf_counter()
-    found = collection.collect({"train": photos.list_labeled(root / "train", "")}, 168)
+    found = collection.collect(photos.list_splits(root / "train")[0], 168)
     collection.reopen(found.manifest)
     peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return time.perf_counter() - start, peak

@@ -19,7 +19,6 @@ def get_config() -> Config:
         unlabeled_ratio=3,
         learning_rate=0.1,
         weight_decay=2e-3,
-        statistics="measured",
         log_every=50,
         eval_every=250,
         checkpoint_every=1500,

@@ -24,7 +24,6 @@ def get_config() -> Config:
         unlabeled_ratio=3,
         learning_rate=0.1,
         weight_decay=1e-3,
-        statistics="measured",
         log_every=100,
         eval_every=2500,
         checkpoint_every=1000,

@@ -1,7 +1,5 @@
 """ImageNet with 100 labels per class, as in the paper's Table 2.
 
-The batch, ratio, threshold and length are unconfirmed; see docs/recipes.md.
-
 python -m fullmatch_jax.main --config=configs/imagenet.py --config.data_dir=PATH
 """
 
@@ -15,7 +13,6 @@ def get_config() -> Config:
         model="resnet-50",
         image_size=224,
         crop_fraction=224 / 256,
-        crop_padding=0,
         mean=(0.485, 0.456, 0.406),
         std=(0.229, 0.224, 0.225),
         batch_size=128,

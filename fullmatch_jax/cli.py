@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import logging
 import os
 import signal
 import sys
@@ -9,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import fullmatch_jax
-from fullmatch_jax import commands
+from fullmatch_jax import commands, terminal
 from fullmatch_jax.cpu import memory
 from fullmatch_jax.errors import DivergenceError, InputError
 
@@ -28,9 +29,16 @@ def run(*subcommand: str) -> None:
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
     # Or paths in a bucket would go through TensorFlow wherever that is installed.
     os.environ.setdefault("EPATH_USE_TF", "0")
+    logging.getLogger("absl").addFilter(_is_news)
     # A file's name may be in no encoding at all.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     main([*subcommand, *sys.argv[1:]])
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Drops what Orbax's threads each log of a failed save. `main` reports it."""
+    is_orbax = record.getMessage().startswith("[process=")
+    return not (is_orbax and record.levelno == logging.ERROR)
 
 
 def main(argv: Sequence[str]) -> None:
@@ -51,7 +59,11 @@ def main(argv: Sequence[str]) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(128 + signal.SIGPIPE)
     except (InputError, DivergenceError, OSError) as error:
-        print("error:", " ".join(str(error).splitlines()), file=sys.stderr)
+        print(
+            "error:",
+            terminal.printable(" ".join(str(error).splitlines())),
+            file=sys.stderr,
+        )
         sys.exit(2 if isinstance(error, InputError) else 1)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)

@@ -37,7 +37,8 @@ def _add_fit(commands: Any) -> None:
         overrides = {"seed": options.seed} | overrides
         chosen = settings.for_mode(options.mode, options.backbone)
         fullmatch_jax.tune_process(config.as_config(chosen, **overrides))
-        names = ("val", "test", "workdir", "mode", "backbone", "folds")
+        names = ["val", "test", "workdir", "mode", "backbone", "folds"]
+        names += ["encoding", "path_column", "label_column", "image_folder"]
         arguments = {name: getattr(options, name) for name in names}
         fullmatch_jax.fit(options.labeled, options.unlabeled, **arguments, **overrides)
 
@@ -96,6 +97,11 @@ def _add_fit(commands: Any) -> None:
         type=int,
         help="of cross-validation; 0 for none (default: 5 for a head, or else 2)",
     )
+    add = parser.add_argument_group("CSV files").add_argument
+    add("--encoding", metavar="NAME", help="such as windows-1252 (default: UTF-8)")
+    add("--path_column", metavar="TITLE", help="the images' column, if it is not clear")
+    add("--label_column", metavar="TITLE", help="the labels' column, likewise")
+    add("--image_folder", metavar="DIR", help="(default: the CSV file's folder)")
 
 
 def _add_predict(commands: Any) -> None:
@@ -151,8 +157,8 @@ def _add_export(commands: Any) -> None:
     add(
         "--format",
         choices=("jax", "savedmodel"),
-        default="jax",
-        help="a file of jax.export, or TensorFlow's folder (default: %(default)s)",
+        help="a file of jax.export, or TensorFlow's folder (default: savedmodel for "
+        "that ending, or else jax)",
     )
     add("--output", metavar="PATH", required=True, help="the file or folder to write")
 
@@ -197,8 +203,8 @@ def _add_train(commands: Any) -> None:
     parser.add_argument(
         "--config",
         default="digits",
-        help=f"a Python file, or one of: {', '.join(config.shipped_configs())} "
-        "(default: %(default)s)",
+        help="a Python file, a run's run.json, or one of: "
+        f"{', '.join(config.shipped_configs())} (default: %(default)s)",
     )
     parser.add_argument(
         "--workdir",
@@ -322,10 +328,10 @@ def _describe_settings() -> str:
     lines = ["settings, as --config.KEY=VALUE (shown: the value if a config has none):"]
     for name, field in config.SETTINGS.items():
         meaning = field.metadata["meaning"]
-        if get_origin(field.type) is Literal:
-            meaning += (
-                f" [{', '.join(x for x in get_args(field.type) if x != config.CUSTOM)}]"
-            )
+        for kind in (field.type, *get_args(field.type)):
+            if get_origin(kind) is Literal:
+                choices = [x for x in get_args(kind) if x != config.CUSTOM]
+                meaning += f" [{', '.join(choices)}]"
         meaning = textwrap.indent(textwrap.fill(meaning, 74), " " * 6)
         lines.append(f"  {name}={field.default}\n{meaning}")
     return "\n".join(lines)

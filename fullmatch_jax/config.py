@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import json
 import math
 import numbers
 import os
@@ -128,7 +129,7 @@ class Config:
         0.0, "the chance of skipping a transformer's last branch", high=0.9
     )
     precision: Literal["auto", "float32", "bfloat16"] = _setting(
-        "auto", "of the training passes; auto is bfloat16 on accelerators"
+        "auto", "of the training passes; auto is bfloat16 on accelerators that have it"
     )
     weak_pass: Literal["separate", "joint"] = _setting(
         "separate", "joint runs the weak view with the others, as the paper's code does"
@@ -149,22 +150,22 @@ class Config:
     weight_decay: float = _setting(5e-4, "of the kernels; decoupled in AdamW")
     average_decay: float = _setting(0.999, "of the averaged weights", high=1)
     batch_norm_decay: float = _setting(0.999, "of batch norm's statistics", high=1)
-    statistics: Literal["running", "measured"] = _setting(
-        "running",
-        "batch norm's in scoring: the live weights', as in the paper, or those "
-        "measured for the averaged ones",
+    statistics: Literal["running", "measured"] | None = _setting(
+        None,
+        "batch norm's in scoring: measured for the EMA weights, or the running "
+        "averages, as in the paper; none is measured, or what a stored run has",
         may_change=True,
     )
 
     # Speed and memory. None of these changes the experiment.
     feed: Literal["auto", "resident", "streaming"] = _setting(
-        "auto", "auto keeps up to 3 GiB of pixels on each device", may_change=True
+        "auto", "auto keeps up to 3 GiB of pixels on each CPU or GPU", may_change=True
     )
     augment_on: Literal["auto", "host", "device"] = _setting(
         "auto", "for streaming; auto is the device on GPUs only", may_change=True
     )
     reader_threads: int | None = _setting(
-        None, "for streaming; none is one per core", low=1, high=4096, may_change=True
+        None, "for decoding; none is one per core", low=1, high=4096, may_change=True
     )
     rematerialize: bool = _setting(
         False, "save memory by computing activations twice", may_change=True
@@ -205,8 +206,11 @@ def as_config(config: ConfigLike, **overrides: Any) -> Config:
 
 
 def load_config(name: str | os.PathLike[str], /, **overrides: Any) -> Config:
-    """Loads a shipped config by name, or a Python file that has `get_config()`."""
-    config = call_file(name, "config", shipped_configs())
+    """Loads a shipped config, a Python file with `get_config()`, or a `run.json`."""
+    if Path(name).suffix == ".json":
+        config = _recorded_config(Path(name))
+    else:
+        config = call_file(name, "config", shipped_configs())
     if not isinstance(config, Config) and not hasattr(config, "keys"):
         raise InputError(f"get_config() of {name} must return a Config or a dict.")
     if overrides.get("method") == "supervised":  # So that any config has a baseline.
@@ -236,6 +240,14 @@ def shipped_configs(subfolder: str = "") -> dict[str, Path]:
     if not folder.is_dir():
         folder = package.parent / "configs"
     return {path.stem: path for path in sorted((folder / subfolder).glob("*.py"))}
+
+
+def _recorded_config(path: Path) -> Any:
+    try:
+        # Format 1 had no such setting, and no other way.
+        return {"statistics": "running"} | json.loads(path.read_bytes())["config"]
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise InputError(f"Cannot read {path} as a run's record: {error!r}") from error
 
 
 def _check_together(config: Config) -> None:

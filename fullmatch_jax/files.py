@@ -6,7 +6,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import fsspec
 import numpy as np
@@ -84,6 +84,11 @@ def list_folder(folder: PathLike) -> list[Entry]:
 def read(path: str, start: int | None = None, end: int | None = None) -> bytes:
     """Reads a file or a part of it. In a bucket, epath would read megabytes ahead."""
     return _system(path).cat_file(path, start=start, end=end)
+
+
+def open_binary(path: str) -> IO[bytes]:
+    """Opens a file to read."""
+    return _system(path).open(path, "rb")
 
 
 def stamp(path: str) -> str:

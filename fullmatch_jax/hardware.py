@@ -1,19 +1,19 @@
 """Finds this machine's hardware without JAX. run.sh runs it before installing."""
 
-import os
 import subprocess
 from pathlib import Path
 
 _GOOGLE = "0x1ae0"
 _TPU_CHIPS = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
+_TPU_CHIPS |= {"0x007c", "0x0083"}
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 
 def num_cores() -> int:
-    """Counts the cores that this process may use."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """Counts the cores that this process may use, within a container's quota."""
+    import joblib  # Late, since nothing is installed when run.sh needs this file.
+
+    return joblib.cpu_count()
 
 
 def has_tpu(pci_devices: Path = _PCI_DEVICES) -> bool:

@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from fullmatch_jax import Config, files
 from fullmatch_jax.data import images
+from fullmatch_jax.data.dataset import Reading
 from fullmatch_jax.data.sources import load_dataset
 from fullmatch_jax.errors import InputError
 from fullmatch_jax.training import metrics, run_folder
@@ -56,7 +57,7 @@ def test_data_in_a_bucket_is_the_same_data(bucket, tmp_path, name):
 
 def test_a_record_and_logs_in_a_bucket_survive_a_resume(bucket, tmp_path):
     folder = files.absolute_path("gs://bucket/run")
-    record = run_folder.Record(Config(), ("a", "b"), 3, 10, {})
+    record = run_folder.Record(Config(), ("a", "b"), 3, 10, {}, Reading())
     for first_step in (0, 2):
         with run_folder.claim(folder, record, np.arange(2)):
             log = metrics.MetricsLog(folder, first_step)

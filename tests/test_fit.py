@@ -88,6 +88,38 @@ def test_the_result_is_what_predict_and_evaluate_find(root):
     assert skipped["path"].endswith("broken.jpg") and result["num_skipped"] == 1
 
 
+def test_a_finished_fit_stays_as_it_is_without_its_backbone(root, tmp_path):
+    run = shutil.copytree(root / "run", tmp_path / "run")
+    kept = {name: (run / name).read_text() for name in ("choice.json", "result.json")}
+    settings = QUICK | {"backbone": str(root / "backbone"), "folds": 0}
+    fullmatch_jax.fit(root / "train", test=root / "test", workdir=run, **settings)
+    assert kept == {name: (run / name).read_text() for name in kept}
+
+
+@pytest.mark.parametrize(
+    "setting", [{"dataset": "folder:/no"}, {"statistics": "running"}]
+)
+def test_evaluate_refuses_a_setting_that_would_do_nothing(root, setting):
+    with pytest.raises(InputError, match="would change nothing"):
+        fullmatch_jax.evaluate(root / "run", **setting)
+
+
+def test_twelve_bit_photos_give_the_run_of_their_eight_bit_copies(root, tmp_path):
+    runs = {}
+    for bits, dtype in {8: np.uint8, 12: np.uint16}.items():
+        for path in root.glob("train/*/*.png"):
+            grey = np.asarray(Image.open(path).convert("L"), dtype) << bits - 8
+            copy = tmp_path / str(bits) / path.parent.name / path.name
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(grey).save(copy)
+        run = tmp_path / f"run{bits}"
+        fullmatch_jax.fit(tmp_path / str(bits), workdir=run, **QUICK | {"folds": 0})
+        runs[bits] = fullmatch_jax.predict(run, tmp_path / str(bits)).probabilities
+    np.testing.assert_array_equal(runs[12], runs[8])
+    about = json.loads(fullmatch_jax.export(run, tmp_path / "model.jax").read_text())
+    assert about["resize"]["deep_range"] == [0, 4095]
+
+
 def test_test_labels_change_nothing_but_the_score(root, tmp_path):
     test = shutil.copytree(root / "test", tmp_path / "test")
     for old, new in ((NAMES[0], "spare"), (NAMES[1], NAMES[0]), ("spare", NAMES[1])):
@@ -137,7 +169,8 @@ def test_predict_writes_text_and_spares_other_files(root, tmp_path, capsys):
     assert len(rows) == 60 and {x["label"] for x in rows} == {"<b>x", "'=1+1", "été"}
     assert all(x["confidence"] == x[x["label"]] for x in rows)
 
-    output.write_text("path,label\nmine.png,mine\n")
+    cli.main(arguments)
+    output.write_text(output.read_text().replace("été", "mine"))
     with pytest.raises(SystemExit, match="2"):
         cli.main(arguments)
     assert "mine" in output.read_text()
@@ -163,8 +196,12 @@ def test_exports_give_predicts_probabilities_without_the_package(root, tmp_path)
     assert json.loads((tmp_path / "saved.json").read_text())["class_names"] == list(
         NAMES
     )
+    for path in (tmp_path / "model.jax", tmp_path / "saved" / "saved_model.pb"):
+        assert b"fullmatch_jax/" not in path.read_bytes()
+    with pytest.raises(InputError, match=r"cannot end in \.onnx"):
+        fullmatch_jax.export(root / "run", tmp_path / "model.onnx")
     for occupied in (root / "train", paths[0], root / "run" / "run"):
-        with pytest.raises(InputError, match="is no export"):
+        with pytest.raises(InputError, match="made elsewhere"):
             fullmatch_jax.export(root / "run", occupied)
 
 

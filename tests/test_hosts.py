@@ -57,9 +57,7 @@ def wait_for_a_line(run, process):
     helpers.wait_for(lambda: path.exists() and path.stat().st_size, process)
 
 
-@pytest.mark.parametrize(
-    "feed", ["resident", pytest.param("streaming", marks=pytest.mark.large)]
-)
+@pytest.mark.parametrize("feed", ["resident", "streaming"])
 def test_two_hosts_match_one_and_resume_on_any_number(tiny, tmp_path, start_job, feed):
     settings = tiny | {"num_steps": 12, "checkpoint_every": 4, "feed": feed}
     one, two = tmp_path / "one", tmp_path / "two"
@@ -186,3 +184,24 @@ def test_tells_a_tpu_pod_from_one_tpu_machine(monkeypatch, workers, method):
         monkeypatch.setattr(cloud_tpu_cluster, "running_in_cloud_tpu_vm", True)
         assert hosts.detect_cluster() == method
         server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("visible", "layout", "others", "expected"),
+    [
+        ("0,1,2,3", "1(x2)", {}, [0, 1, 2, 3]),
+        ("0,1,2,3", "4(x2)", {"SLURM_LOCALID": "2"}, [2]),
+        ("4,5,6,7", "4,2", {"SLURM_LOCALID": "1"}, [2, 3]),
+        ("0", "4(x2)", {"SLURM_LOCALID": "3"}, [0]),
+        ("2,3", "2(x2)", {"SLURM_LOCALID": "1", "SLURM_GPUS_PER_TASK": "2"}, [0, 1]),
+        ("0,1", "1(x2)", {"JAX_LOCAL_DEVICE_IDS": "1"}, None),
+        ("", "1(x2)", {}, None),
+    ],
+)
+def test_a_slurm_task_takes_its_share_of_the_gpus(visible, layout, others, expected):
+    environment = {"SLURM_NODEID": "1", "SLURM_LOCALID": "0"}
+    environment |= {
+        "CUDA_VISIBLE_DEVICES": visible,
+        "SLURM_STEP_TASKS_PER_NODE": layout,
+    }
+    assert hosts.slurm_gpus(environment | others) == expected

@@ -1,20 +1,18 @@
 """Reading a user's photos and labels, as people really save them."""
 
-import csv
-import io
 import os
 import shutil
+import sqlite3
 import struct
 import unicodedata
 import zlib
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image
 
-from fullmatch_jax.data import collection, images, label_table, photos
+from fullmatch_jax.data import cache, collection, images, photos
+from fullmatch_jax.data.decoding import PixelRecipe
 from fullmatch_jax.errors import InputError
 from tests import helpers
 
@@ -22,10 +20,7 @@ NAMES = ("crème brûlée", "a, b", "=1+1")
 
 
 def read(source, **others):
-    splits = {"train": source, **others}
-    return collection.collect(
-        {k: photos.list_labeled(x, k) for k, x in splits.items()}, 8
-    )
+    return collection.collect(photos.list_splits(source, **others)[0], 8)
 
 
 def content(found):
@@ -89,7 +84,7 @@ def test_a_format_keeps_its_colors(mode, name, tmp_path):
     )
     image.save(tmp_path / name)
     (photo,) = photos.list_images(tmp_path, "images")
-    pixels = images.to_pixels(photo.open(8), (8, 8, 3))
+    pixels = images.to_pixels(photo.open(8, PixelRecipe()), (8, 8, 3))
     np.testing.assert_allclose(pixels, np.broadcast_to(color, (8, 8, 3)), atol=3)
 
 
@@ -99,7 +94,9 @@ def test_the_cache_gives_training_the_pixels_that_predict_sees(size, train):
     Image.fromarray(noise).save(path := train / "new.jpg")
     source = collection.reopen(read(train).manifest).train.images
     index = [source.name(i) for i in range(61)].index(str(path))
-    expected = images.to_pixels(photos.Photo(str(path)).open(8), (8, 8, 3))
+    expected = images.to_pixels(
+        photos.Photo(str(path)).open(8, PixelRecipe()), (8, 8, 3)
+    )
     np.testing.assert_array_equal(images.load_image(source, index, (8, 8, 3)), expected)
 
 
@@ -123,7 +120,7 @@ def test_an_image_past_the_pixel_limit_is_refused_by_its_header(train):
     checksum = struct.pack(">I", zlib.crc32(header))
     (train / "huge.png").write_bytes(real[:12] + header + checksum + real[33:])
     (error,) = read(train).skipped
-    assert "exceeds limit" in error.reason
+    assert "exceed" in error.reason
 
 
 def test_a_held_out_image_is_left_out_of_training(train):
@@ -138,10 +135,6 @@ def test_a_held_out_image_is_left_out_of_training(train):
 
 
 def test_faults_in_a_folder_are_named(train):
-    for name in ("Training", "train"):
-        train = train.rename(train.with_name(name))
-        with pytest.raises(InputError, match="holds splits and not classes"):
-            read(train.parent)
     (train / "lost").mkdir()
     (train / "lost" / "only.png").write_bytes(b"")
     with pytest.raises(InputError, match=r"class 'lost' has no .*only\.png"):
@@ -160,76 +153,113 @@ def test_faults_in_a_folder_are_named(train):
 
 def test_a_folder_given_as_another_role_is_no_class(train):
     (train / "pool").symlink_to(test := train.with_name("test"))
-    found = photos.list_labeled(train, "labeled", [str(train / "a, b"), str(test)])
-    assert {x.label for x in found} == {None, NAMES[0], NAMES[2]}
-
-
-@pytest.mark.parametrize(
-    ("encoding", "separator", "top", "change"),
-    [
-        ("utf-8", ",", [], list),
-        ("utf-8-sig", ";", [["sep="], [], ["Label ", "File Name"]], lambda x: x[::-1]),
-        (
-            "cp1252",
-            ";",
-            [["My photos", ""], ["path", "label"]],
-            lambda x: [x[0].replace("/", "\\"), f" {x[1]} "],
-        ),
-        ("utf-16", "\t", [["", "path", "class", "notes"]], lambda x: [1, *x, "a; b"]),
-        ("utf-8", ",", [["path", "label", "mask"]], lambda x: [*x, f"masks/{x[0]}"]),
-        ("utf-8", ",", [["Datei", "Art"]], lambda x: [*x, "", ""]),
-    ],
-)
-def test_a_spreadsheets_csv_is_the_same_data(encoding, separator, top, change, train):
-    with (train / "labels.csv").open("w", encoding=encoding, newline="") as file:
-        table = [*top, *map(change, rows(train)[::-1]), ["", ""]]
-        csv.writer(file, delimiter=separator).writerows(table)
-    assert content(read(train / "labels.csv")) == content(read(train))
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("path,label\nmissing.png,a", r"Line 2 of .* names missing\.png"),
-        ("path,label\nx.png,-1", "Line 2 .* Leave it blank"),
-        ("path,label\nx.png,NA", "Line 2 .* Leave it blank"),
-        ("path,label\nx.png,Rose\nx.png,rose", "Line 3 .*'rose', but others 'Rose'"),
-        ("path,label\nx.png,a,b", "more cells than the header"),
-        ("path,label\nx.png,a\n,b", "Line 3 .* no path"),
-        ("x.png,a,b", "which column"),
-        ("", "must be a CSV file"),
-    ],
-)
-def test_a_fault_in_a_csv_is_named(text, message, tmp_path):
-    Image.new("RGB", (8, 8)).save(tmp_path / "x.png")
-    (tmp_path / "labels.csv").write_text(text)
-    with pytest.raises(InputError, match=message):
-        read(tmp_path / "labels.csv")
-
-
-def test_labels_may_differ_in_case_as_their_folders_do(tmp_path):
-    (path := tmp_path / "labels.csv").write_text("new/3.png,A\nA/1.png,A\na/2.png,a")
-    assert [row[2] for row in label_table.read_labels(str(path))] == ["A", "A", "a"]
-
-
-@given(st.text("=+-@'\",;NA1 é\n", min_size=1).filter(lambda x: x == x.strip()))
-def test_a_written_label_is_no_formula_and_reads_back(tmp_path_factory, label):
-    text = label_table.format_rows([("path", "label"), ("-a.png", label)])
-    assert all(x[0] not in "=+-@" for row in csv.reader(io.StringIO(text)) for x in row)
-    path = tmp_path_factory.mktemp("table") / "labels.csv"
-    path.write_text(text)
-    assert [row[1:] for row in label_table.read_labels(str(path))] == [
-        ("-a.png", label)
-    ]
+    found, _ = photos.list_splits(train, train / "a, b", test=test)
+    assert {x.label for x in found["train"]} == {None, NAMES[0], NAMES[2]}
 
 
 def test_arrays_are_the_same_data_as_files(train):
     paths, labels = zip(*rows(train), strict=True)
     pixels = np.stack([np.asarray(Image.open(train / path)) for path in paths])
     assert content(read((pixels, labels))) == content(read(train))
-    numbers = [10, 2, -1, None, np.nan, 2.0] * 10
+    numbers = [10, "2.0", "-1.0", None, np.nan, 2.0] * 10
     assert content(read((pixels, numbers)))[0] == ("2", "10")
-    with pytest.raises(InputError, match=r"train\[0\] must be uint8"):
+    with pytest.raises(InputError, match=r"labeled\[0\] must be uint8"):
         read((pixels / 255, labels))
     with pytest.raises(InputError, match="Put a single image in a list"):
         list(photos.list_images(pixels[0], "images"))
+
+
+@pytest.mark.parametrize(
+    ("train_name", "test_name", "role"),
+    [
+        ("train", "test", "test"),
+        ("training_set", "test_set", "test"),
+        ("Training", "Testing", "test"),
+        ("train", "dev", "val"),
+        ("train2017", "valid", "val"),
+        ("train_cropped", "test_cropped", "test"),
+        ("Training Data", "Test Data (1)", "test"),
+        ("seg_train/seg_train", "seg_test/seg_test", "test"),
+    ],
+)
+def test_splits_are_used_as_splits(train, train_name, test_name, role):
+    test, root = train.with_name("test"), train.with_name("root")
+    expected = collection.reopen(read(train, **{role: test}).manifest)
+    shutil.copytree(train, root / train_name)
+    shutil.copytree(test, root / test_name)
+    found = collection.reopen(read(root).manifest)
+    assert found.class_names == expected.class_names
+    assert found.train.fingerprint == expected.train.fingerprint
+    assert found.held_out[role].fingerprint == expected.held_out[role].fingerprint
+    assert f"{role} split is {root}" in " ".join(photos.list_splits(root)[1])
+    with pytest.raises(InputError, match=f"a {role} split of their own"):
+        read(root, **{role: test})
+
+
+@pytest.mark.parametrize(
+    "names", [["train"], ["freight_train", "covid_test"], ["bad_test", "good_test"]]
+)
+def test_a_class_may_have_a_splits_word_in_its_name(train, names):
+    for old, new in zip(NAMES, names, strict=False):
+        (train / new).mkdir()
+        (train / old).rename(train / new / "part")
+    assert set(content(read(train))[0]) == {*names, *NAMES[len(names) :]}
+
+
+def test_a_plainly_named_split_wins(train):
+    for name in ("test2", "eval", "masks_train"):
+        shutil.copytree(train, train.with_name(name))
+    found, notes = photos.list_splits(train.parent)
+    assert (len(found["train"]), len(found["test"])) == (60, 21)
+    assert sum(note.startswith("Left out") for note in notes) == 3
+
+
+@pytest.mark.parametrize(
+    ("ending", "form"), [(".jp2", "JPEG2000"), ("", "PNG"), (".001", "TIFF")]
+)
+def test_an_image_is_found_whatever_its_ending(train, ending, form):
+    clean = content(read(train))
+    for path in list((train / "a, b").iterdir()):
+        Image.open(path).save(path.with_suffix(ending), form)
+        path.unlink()
+    for name in ("a.txt", "b.txt", "README"):
+        (train / name).write_text("notes")
+    assert content(read(train)) == clean
+    assert "2 .txt, 1 no ending" in photos.list_splits(train)[1][-1]
+
+
+def test_a_class_with_no_readable_file_is_an_error(train):
+    (train / "scans").mkdir()
+    (train / "scans" / "1.dcm").write_bytes(bytes(128) + b"DICM")
+    with pytest.raises(InputError, match=r"scans has no image .*\.dcm"):
+        read(train)
+
+
+def test_links_that_loop_give_each_file_once(train):
+    clean = photos.list_splits(train)[0]
+    for name, target in {"a": ".", "b": ".", "c": ".."}.items():
+        (train / "a, b" / name).symlink_to(target)
+    assert photos.list_splits(train)[0] == clean
+
+
+def test_a_damaged_cache_entry_is_made_again(train):
+    source = collection.reopen(read(train).manifest).train.images
+    expected = source.read(0)
+    with sqlite3.connect(cache.Cache()._path) as database:
+        damaged = expected[:-64] + bytes(64)
+        query = "UPDATE blobs SET value = ? WHERE value = ?"
+        assert database.execute(query, (damaged, expected)).rowcount == 1
+    assert source.read(0) == expected
+
+
+def test_the_cache_drops_what_was_used_longest_ago(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(cache, "_MAX_BYTES", 3_000_000)
+    for day, new, used in [(0, "a", ""), (5, "b", ""), (10, "c", "a"), (15, "d", "")]:
+        monkeypatch.setattr(cache, "_today", lambda day=day: day)
+        entries = cache.Cache()
+        entries.put({new: bytes(1_000_000)})
+        entries.get(used)
+        entries.close()
+    assert [key for key in "abcd" if cache.Cache().get(key)] == ["a", "c", "d"]
+    assert entries._path.stat().st_size < 3_500_000

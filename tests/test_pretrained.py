@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import shutil
 
@@ -11,7 +12,9 @@ from sklearn.datasets import load_sample_image
 
 from fullmatch_jax import files
 from fullmatch_jax.config import as_config
+from fullmatch_jax.data.dataset import Reading
 from fullmatch_jax.errors import InputError
+from fullmatch_jax.fitting import settings
 from fullmatch_jax.models import pretrained
 from fullmatch_jax.training import devices, optimizers
 from fullmatch_jax.training.network import Network
@@ -20,7 +23,9 @@ from tests.helpers import BACKBONES
 
 def features(name, side):
     config = as_config({"model": f"pretrained:{name}", "image_size": side})
-    network = Network(config, 2, 3).find_source(files.absolute_path(BACKBONES))
+    network = Network(config, 2, 3).find_source(
+        files.absolute_path(BACKBONES), Reading()
+    )
     photo = Image.fromarray(load_sample_image("china.jpg"))
     pixels = np.asarray(photo.resize((side, side), Image.Resampling.BILINEAR))
     mesh = jax.sharding.Mesh(devices.create_mesh().devices[:1], ("batch",))
@@ -35,8 +40,8 @@ def features(name, side):
         ("vit", 20),
         ("facebook/dinov2-small", 168),
         ("timm/resnet18.a1_in1k", 224),
-        pytest.param("timm/resnet50.a1_in1k", 224, marks=pytest.mark.large),
-        pytest.param("google/vit-base-patch16-224", 224, marks=pytest.mark.large),
+        ("timm/resnet50.a1_in1k", 224),
+        ("google/vit-base-patch16-224", 224),
     ],
 )
 def test_a_backbone_agrees_with_pytorch_on_a_photo(name, side):
@@ -92,3 +97,33 @@ def test_adamw_warms_up_decays_by_layer_and_spares_the_positions():
         updates, state = optimizer.update(params, state, params)
         steps = [*(updates["backbone"][name] for name in layers), updates["head"]]
         np.testing.assert_allclose(np.ravel(steps), -rate * expected, rtol=1e-4)
+
+
+def test_a_backbone_that_wants_no_normalization_gets_none(copy):
+    (copy / "preprocessor_config.json").write_text('{"do_normalize": false}')
+    source = pretrained.find(str(copy))
+    assert (source.mean, source.std) == ((0, 0, 0), (1, 1, 1))
+    old = Reading(before_format_3=True)
+    network = Network(as_config({"model": f"pretrained:{copy}"}), 2, 3)
+    assert network.find_source(files.absolute_path(copy), old).source.mean[0] == 0.485
+
+
+def test_a_transformer_with_large_patches_gets_no_resnets_rate(copy):
+    source = pretrained.find(str(copy))
+    sizes = source.architecture._replace(patch=32)
+    source = dataclasses.replace(source, architecture=sizes)
+    assert settings.for_backbone("finetune", source) == {"image_size": 224}
+
+
+def test_a_users_model_states_the_order_of_its_layers():
+    config = as_config({"learning_rate": 1, "layer_decay": 0.5, "momentum": 0})
+    params = {"backbone": {"Block_0": np.ones(()), "Block_1": np.ones(())}}
+
+    def update(order):
+        optimizer = optimizers.create_optimizer(config, order)
+        return optimizer.update(params, optimizer.init(params), params)[0]["backbone"]
+
+    assert update(("Block_0", "Block_1")) == {"Block_0": -0.25, "Block_1": -0.5}
+    for order in (None, ("Block_7",)):
+        with pytest.raises(InputError, match="layer_order"):
+            update(order)

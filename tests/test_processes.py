@@ -52,6 +52,7 @@ def test_a_broken_run_ends_bit_for_bit_like_an_unbroken_one(tiny, tmp_path):
     for number, status in [
         (signal.SIGKILL, -9),
         (signal.SIGTERM, 143),
+        (signal.SIGHUP, 129),
         (signal.SIGINT, 130),
     ]:
         before = helpers.saved_steps(broken)[-1]
@@ -101,3 +102,19 @@ def test_a_wheel_trains_a_shipped_config_without_tensorflow(tmp_path):
     assert str(tmp_path / "site") in output
     lines = helpers.logged(tmp_path / "runs/digits-fullmatch-40-0")
     assert lines[-1]["top1"] > 40
+
+
+def test_a_save_that_fails_is_reported_in_one_line(tiny, tmp_path):
+    program = """
+import resource
+from fullmatch_jax import cli
+cli.memory.restart_with_huge_pages = lambda: None
+resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+cli.run("train")
+"""
+    no_cache = {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+    process = helpers.start(
+        tiny, tmp_path / "run", program=program, environment=no_cache
+    )
+    output = helpers.finish(process, 1)
+    assert "error: Cannot save a checkpoint" in output and "Traceback" not in output

@@ -24,15 +24,7 @@ SETTINGS = {"alignment": True, "anl": True, "eml": True, "uda_threshold": 0.4}
 SETTINGS |= {"num_steps": 12, "checkpoint_every": 8, "statistics": "measured"}
 
 
-def large_but(*names):
-    """Lists every method, and leaves all but `names` out of the default suite."""
-    marks = [pytest.mark.large]
-    return [pytest.param(x, marks=marks * (x not in names)) for x in OWN_METRICS]
-
-
-@pytest.mark.parametrize(
-    "name", large_but("dash", "freematch", "remixmatch", "comatch", "simmatch")
-)
+@pytest.mark.parametrize("name", OWN_METRICS)
 def test_a_method_is_active_and_resumes_exactly(name, tiny, tmp_path):
     settings, run = tiny | SETTINGS | {"method": name}, tmp_path / "run"
     result = fullmatch_jax.train(settings, run)
@@ -44,7 +36,7 @@ def test_a_method_is_active_and_resumes_exactly(name, tiny, tmp_path):
     helpers.assert_same_state(helpers.saved_state(run), state)
 
 
-@pytest.mark.parametrize("name", large_but("simmatch"))
+@pytest.mark.parametrize("name", OWN_METRICS)
 def test_one_device_agrees_with_four_and_with_the_stream(name, tiny, tmp_path):
     settings = SETTINGS | {"method": name, "num_steps": 8}
     outcomes = []
@@ -54,9 +46,8 @@ def test_one_device_agrees_with_four_and_with_the_stream(name, tiny, tmp_path):
     assert_close(*jax.device_get(outcomes))
 
     for feed in ("resident", "streaming"):
-        fullmatch_jax.train(
-            tiny | SETTINGS | {"method": name, "feed": feed}, tmp_path / feed
-        )
+        changes = {"method": name, "feed": feed, "statistics": "running"}
+        fullmatch_jax.train(tiny | SETTINGS | changes, tmp_path / feed)
     states = (
         helpers.saved_state(tmp_path / feed) for feed in ("resident", "streaming")
     )

@@ -9,6 +9,8 @@ import sklearn.datasets
 from PIL import Image
 
 from fullmatch_jax.data import images
+from fullmatch_jax.data.dataset import Reading
+from fullmatch_jax.data.decoding import PixelRecipe
 from fullmatch_jax.data.folder import ImageFiles
 from fullmatch_jax.data.sources import load_dataset
 from fullmatch_jax.errors import InputError
@@ -91,7 +93,7 @@ def test_a_folder_is_read_in_sorted_order_whatever_else_is_in_it(tmp_path):
         "0/Thumbs.db",
         "__MACOSX/a.png",
         ".cache/a.png",
-        "x/a.txt",
+        "0/a.txt",
     ):
         (root / "train" / name).parent.mkdir(exist_ok=True)
         (root / "train" / name).write_text("not an image")
@@ -127,11 +129,26 @@ def test_a_link_counts_as_what_it_points_to(tmp_path, name):
     assert fingerprints() == expected
 
 
-@pytest.mark.parametrize("dtype", [np.int32, np.float32])
-def test_pixels_with_no_fixed_range_are_refused(tmp_path, dtype):
-    Image.fromarray(np.full((8, 8), 200, dtype)).save(tmp_path / "a.tif")
-    with pytest.raises(InputError, match="no fixed range"):
-        images.load_image(ImageFiles([str(tmp_path / "a.tif")]), 0, (8, 8, 3))
+def test_held_out_images_are_left_out_of_training(tmp_path):
+    root = helpers.write_folder(tmp_path)
+    clean = load_dataset(f"folder:{root}")
+    shutil.copy(root / "test/0/000.png", root / "train/0/copy.png")
+    found = load_dataset(f"folder:{root}")
+    assert found.train.fingerprint == clean.train.fingerprint
+    assert "Left out 1 train images" in found.notes[-1]
+    shutil.rmtree(root / "test")
+    shutil.copytree(root / "train", root / "test")
+    with pytest.raises(InputError, match="class '0' has none left"):
+        load_dataset(f"folder:{root}")
+
+
+def test_a_run_of_an_earlier_format_lists_its_folder_as_it_did(tmp_path):
+    root = helpers.write_folder(tmp_path)
+    shutil.copy(root / "test/0/000.png", root / "train/0/copy.png")
+    shutil.copy(root / "train/0/000.png", root / "train/0/no ending")
+    shutil.copytree(root / "test", root / "valid")
+    found = load_dataset(f"folder:{root}", reading=Reading(before_format_3=True))
+    assert len(found.train.labels) == 61 and list(found.held_out) == ["test"]
 
 
 def test_a_folders_fingerprint_follows_content(tmp_path):
@@ -176,7 +193,7 @@ def test_an_image_saved_another_way_gives_the_same_pixels(tmp_path, form):
         image = image.convert(form)
     path = tmp_path / ("image.tif" if form == "CMYK" else "image.png")
     image.save(path, exif=exif)
-    actual = images.load_image(ImageFiles([str(path)]), 0, (8, 8, 3))
+    actual = images.load_image(ImageFiles([str(path)], PixelRecipe()), 0, (8, 8, 3))
     np.testing.assert_array_equal(actual, np.dstack([grey] * 3))
 
 

@@ -1,4 +1,5 @@
 import dataclasses
+import types
 
 import flax.linen as nn
 import jax
@@ -12,6 +13,7 @@ from fullmatch_jax.config import as_config
 from fullmatch_jax.data.dataset import Split
 from fullmatch_jax.data.sampling import Pool
 from fullmatch_jax.errors import InputError
+from fullmatch_jax.methods import objectives
 from fullmatch_jax.models.layers import BatchNorm
 from fullmatch_jax.training import (
     devices,
@@ -159,3 +161,22 @@ def test_measured_statistics_are_those_of_the_averaged_weights():
     pixels = 0.01 * IMAGES[:8].reshape(-1, 3)
     expected = {"mean": pixels.mean(axis=0), "var": pixels.var(axis=0)}
     assert_close(measure(state).batch_stats["norm"], expected)
+
+
+@pytest.mark.parametrize("run", [dispatch.repeatedly, dispatch.in_one_dispatch])
+def test_a_vector_metric_is_averaged_in_either_loop(run, monkeypatch):
+    monkeypatch.setattr(
+        objectives, "describe_verdict", lambda *_: {"own": np.arange(4)}
+    )
+    mesh, one_step, state, data = prepare(1)
+    _, history = run(one_step, mesh)(state, data)(state, 2)
+    assert history["own"].tolist() == [1.5, 1.5]
+
+
+@pytest.mark.parametrize(
+    ("capability", "expected"),
+    [("7.0", False), ("7.5", False), ("8.0", True), ("12.0", True)],
+)
+def test_bfloat16_is_for_the_gpus_that_have_it(capability, expected):
+    gpu = types.SimpleNamespace(platform="gpu", compute_capability=capability)
+    assert devices.has_bfloat16(types.SimpleNamespace(devices=[gpu])) == expected

@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 import fullmatch_jax
 from fullmatch_jax.augment import POLICIES, Augmenter
 from fullmatch_jax.data import streaming
+from fullmatch_jax.data.decoding import PixelRecipe
 from fullmatch_jax.data.folder import ImageFiles
 from fullmatch_jax.data.resident import resident_batch
 from fullmatch_jax.data.sampling import Pool, Sampler
@@ -67,7 +68,13 @@ def test_a_file_that_cannot_be_read_is_named(tmp_path):
     (tmp_path / "train/1/004.png").write_text("damaged")
     sampler = Sampler(1, 1, ("weak",), Augmenter())
     batches = streaming.stream(
-        ImageFiles(paths), SHAPE, sampler, POOL, range(50), augment=False, num_threads=2
+        ImageFiles(paths, PixelRecipe()),
+        SHAPE,
+        sampler,
+        POOL,
+        range(50),
+        augment=False,
+        num_threads=2,
     )
     with pytest.raises(InputError, match=r"^Cannot decode \S*004\.png"):
         list(batches)

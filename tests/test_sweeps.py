@@ -105,3 +105,14 @@ def test_a_sweep_survives_a_failure_and_skips_what_is_finished(tiny, tmp_path, c
 
     cli.main([*command, "--task=1"])
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_changed_default_reuses_no_result_of_the_old_one(tmp_path):
+    def name(**settings):
+        sweep = sweeping.Sweep([sweeping.Cell("", "", "cifar10", settings)], [0])
+        return sweeping.runs_of(sweep.plan(tmp_path))[0].folder.name
+
+    assert (
+        name(statistics="running") == "cifar10-fullmatch-40-0-e05a4c17"
+    )  # As 0.2.0 named it.
+    assert name() == name(statistics="measured") != name(statistics="running")

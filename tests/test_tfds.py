@@ -64,7 +64,6 @@ def test_a_shipped_config_finds_its_files_own_order_and_trains(
     assert [len(split.labels) for split in dataset.held_out.values()] == [7]
 
 
-@pytest.mark.large
 def test_the_imagenet_command_trains_evaluates_saves_and_resumes(tmp_path):
     colors = source_files.imagenet(tmp_path / "data")
     run = tmp_path / "run"

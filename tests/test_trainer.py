@@ -9,8 +9,9 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import fullmatch_jax
-from fullmatch_jax import cli, config, hardware
+from fullmatch_jax import cli, config, files, hardware
 from fullmatch_jax.errors import DivergenceError, InputError
+from fullmatch_jax.training.checkpoints import Checkpoints
 from tests import helpers
 
 
@@ -224,3 +225,53 @@ def test_refuses_the_cpu_beside_an_unused_gpu(tiny, copy, monkeypatch):
             fullmatch_jax.train(tiny, copy)
     finally:
         jax.config.update("jax_platforms", "cpu")
+
+
+def zero_some_bytes(checkpoint):
+    largest = max(checkpoint.rglob("d/*"), key=lambda path: path.stat().st_size)
+    content = bytearray(largest.read_bytes())
+    middle = len(content) // 2
+    content[middle : middle + 64] = bytes(64)
+    largest.write_bytes(content)
+
+
+def test_a_damaged_checkpoint_is_refused_and_a_resume_falls_back(tiny, tmp_path):
+    fullmatch_jax.train(tiny, run := tmp_path / "run")
+    expected = helpers.saved_state(run)
+    zero_some_bytes(run / "checkpoints/60")
+    with pytest.raises(InputError, match="Cannot read the checkpoint"):
+        fullmatch_jax.evaluate(run)
+    fullmatch_jax.train(tiny, run)
+    helpers.assert_same_state(helpers.saved_state(run), expected)
+    assert len(list(run.glob("damaged/60-*"))) == 1
+
+
+def test_a_checkpoint_that_loads_with_other_values_is_refused(tmp_path, monkeypatch):
+    with Checkpoints(files.absolute_path(tmp_path), 1) as saved:
+        saved.save(1, {"weights": np.ones(4)})
+        saved.wait()
+        monkeypatch.setattr(
+            saved._checkpointer, "load", lambda *_: {"weights": np.eye(4)[0]}
+        )
+        with pytest.raises(InputError, match="checksum is wrong"):
+            saved.restore({"weights": np.ones(4)})
+
+
+def test_a_new_run_measures_statistics_and_a_stored_one_keeps_its_kind(tiny, tmp_path):
+    for name, first in {"measured": {}, "running": {"statistics": "running"}}.items():
+        expected = fullmatch_jax.train(tiny | first, run := tmp_path / name)
+        shutil.rmtree(run / "checkpoints/60")
+        assert fullmatch_jax.train(tiny, run) == expected
+        assert fullmatch_jax.load_config(run / "run.json").statistics == name
+
+
+def test_a_run_is_repeated_from_its_record_and_its_uneven_labels(tiny, tmp_path):
+    np.save(tmp_path / "mine.npy", np.arange(13))
+    settings = tiny | {"labeled_indices": tmp_path / "mine.npy", "num_labels": None}
+    expected = fullmatch_jax.train(
+        settings | {"num_steps": 5}, run := tmp_path / "first"
+    )
+    again = fullmatch_jax.load_config(
+        run / "run.json", labeled_indices=run / "labeled_indices.npy"
+    )
+    assert fullmatch_jax.train(again, tmp_path / "second") == expected

@@ -8,7 +8,8 @@ from collections.abc import Mapping
 import numpy as np
 from etils import epath
 
-from fullmatch_jax.data.dataset import UNLABELED, Dataset, Split, fingerprint
+from fullmatch_jax.data.dataset import UNLABELED, Dataset, Reading, Split, fingerprint
+from fullmatch_jax.data.decoding import PixelRecipe
 from fullmatch_jax.errors import InputError
 
 
@@ -79,7 +80,8 @@ def from_arrays(arrays: Mapping[str, np.ndarray]) -> Dataset:
                 f"{name}_labels holds {unknown[0]}, which is no class of train_labels."
             )
     assert isinstance(train.images, np.ndarray)
-    return Dataset(tuple(map(str, classes)), train.images.shape[-1], train, held_out)
+    names, num_channels = tuple(map(str, classes)), train.images.shape[-1]
+    return Dataset(names, num_channels, train, held_out, Reading(PixelRecipe()))
 
 
 def _split(arrays: Mapping[str, np.ndarray], name: str) -> Split:

@@ -7,8 +7,9 @@ run, whatever their names and formats, and however they were listed.
 import contextlib
 import hashlib
 import io
+import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -16,22 +17,22 @@ import numpy as np
 import tqdm
 
 from fullmatch_jax import files, hardware
-from fullmatch_jax.data import images
+from fullmatch_jax.data import decoding, images
 from fullmatch_jax.data.cache import Cache
-from fullmatch_jax.data.dataset import UNLABELED, Dataset, Split, fingerprint
+from fullmatch_jax.data.dataset import UNLABELED, Dataset, Reading, Split, fingerprint
 from fullmatch_jax.data.photos import Photo
 from fullmatch_jax.errors import InputError, UnreadableImageError
 
 MANIFEST = "photos.json"
 
-_RECIPE = 1  # Raise it when decoding changes, so that no cache supplies old pixels.
+_VERSION = 2  # Raise it when decoding changes, so that no cache supplies old pixels.
 _CHUNK = 256
 
 
 class Collection(NamedTuple):
     """What became of the listed photos."""
 
-    # `side`, `class_names`, and under `splits` each image's hash, name and class.
+    # `side`, `pixels`, `class_names`, and by split each image's hash, name and class.
     manifest: dict[str, Any]
     skipped: list[UnreadableImageError]
     num_copies: int  # Further copies of an image within one split.
@@ -41,30 +42,45 @@ class Collection(NamedTuple):
 class CachedImages:
     """Decoded photos, as PPM files. One that the cache has lost is decoded again."""
 
-    def __init__(self, rows: Sequence[Sequence[Any]], side: int, cache: Cache) -> None:
-        self._rows, self._side, self._cache = rows, side, cache
+    def __init__(
+        self,
+        rows: Sequence[Sequence[Any]],
+        side: int,
+        recipe: decoding.PixelRecipe,
+        cache: Cache,
+    ) -> None:
+        self._rows, self._side, self._recipe, self._cache = rows, side, recipe, cache
 
     def read(self, index: int) -> bytes:
         digest, name, _ = self._rows[index]
         if content := self._cache.get(digest):
             return content
-        content = _decode(Photo(name), self._side)
+        content = _decode(Photo(name), self._side, self._recipe)
         if _digest(content) != digest:
             raise InputError(f"{name} has changed since the run was made.")
+        self._cache.put({digest: content})
         return content
 
     def name(self, index: int) -> str:
         return self._rows[index][1]
 
 
-def collect(splits: dict[str, list[Photo]], side: int) -> Collection:
-    """Decodes "train" and perhaps "val" and "test", for a network of `side` pixels."""
+def collect(
+    splits: dict[str, list[Photo]],
+    side: int,
+    recipe: decoding.PixelRecipe | None = None,
+) -> Collection:
+    """Decodes "train" and perhaps "val" and "test", for a network of `side` pixels.
+
+    Unless a stored run gives the `recipe`, the training images choose it.
+    """
+    recipe = recipe or _choose_recipe(splits["train"])
     order = [name for name in ("test", "val", "train") if name in splits]
     listed = [(name, photo) for name in order for photo in splits[name]]
     labeled: dict[str, Photo] = {}
     kept: dict[str, dict[str, Photo]] = {name: {} for name in order}
     skipped, num_copies, left_out = [], 0, set()
-    digests = _store([photo for _, photo in listed], side)
+    digests = _store([photo for _, photo in listed], side, recipe)
     for (name, photo), digest in zip(listed, digests, strict=True):
         if isinstance(digest, UnreadableImageError):
             skipped.append(digest)
@@ -95,21 +111,26 @@ def collect(splits: dict[str, list[Photo]], side: int) -> Collection:
         ]
         for name, photos in kept.items()
     }
-    manifest = {"side": side, "class_names": class_names, "splits": rows}
+    manifest = {"side": side, "pixels": recipe._asdict()}
+    manifest |= {"class_names": class_names, "splits": rows}
     return Collection(manifest, skipped, num_copies, len(left_out))
 
 
 def reopen(manifest: dict[str, Any]) -> Dataset:
     """Returns the dataset that a manifest lists."""
     splits, cache = {}, Cache()
+    recipe = decoding.PixelRecipe(
+        **manifest.get("pixels", decoding.TOP_8_BITS._asdict())
+    )
     for name, rows in manifest["splits"].items():
         labels = np.array([label for _, _, label in rows], np.int32)
         digests = np.array([digest for digest, _, _ in rows], "S")
-        pixels = CachedImages(rows, manifest["side"], cache)
+        pixels = CachedImages(rows, manifest["side"], recipe, cache)
         splits[name] = Split(
             pixels, labels, fingerprint(labels, digests.view(np.uint8))
         )
-    return Dataset(tuple(manifest["class_names"]), 3, splits.pop("train"), splits)
+    names, train = tuple(manifest["class_names"]), splits.pop("train")
+    return Dataset(names, 3, train, splits, Reading(recipe))
 
 
 def labeled_part(manifest: dict[str, Any]) -> dict[str, Any]:
@@ -150,37 +171,62 @@ def _check_classes(
                 raise InputError(f"The {name} image {photo.name} has {fault}.{hint}")
 
 
-def _store(photos: list[Photo], side: int) -> Iterator[str | UnreadableImageError]:
+def _choose_recipe(photos: list[Photo]) -> decoding.PixelRecipe:
+    def survey(photo: Photo) -> tuple[str, dict[str, bytes]]:
+        return json.dumps(decoding.survey(photo.content(), photo.name)), {}
+
+    found = _each_once(survey, photos, "survey", "Looking")
+    return decoding.choose_recipe(
+        decoding.Survey(*json.loads(x)) for x in found if isinstance(x, str)
+    )
+
+
+def _store(
+    photos: list[Photo], side: int, recipe: decoding.PixelRecipe
+) -> Iterator[str | UnreadableImageError]:
     """Decodes each photo that is new to the cache, and yields its hash or its error."""
+
+    def decode(photo: Photo) -> tuple[str, dict[str, bytes]]:
+        digest = _digest(content := _decode(photo, side, recipe))
+        return digest, {digest: content}
+
+    return _each_once(decode, photos, f"{side} {recipe}", "Reading")
+
+
+def _each_once(
+    function: Callable[[Photo], tuple[str, dict[str, bytes]]],
+    photos: list[Photo],
+    purpose: str,
+    title: str,
+) -> Iterator[str | UnreadableImageError]:
+    """Yields `function`'s text for each photo, cached with its further entries."""
 
     def find(photo: Photo) -> tuple[str | UnreadableImageError, dict[str, bytes]]:
         try:
-            key = (
-                photo.in_memory is None
-                and f"{_RECIPE} {side} {files.stamp(photo.name)}"
-            )
-            if key and (digest := cache.get(key)):
-                return digest.decode(), {}
-            content = _decode(photo, side)
+            is_file = photo.in_memory is None
+            key = is_file and f"{_VERSION} {purpose} {files.stamp(photo.name)}"
+            if key and (known := cache.get(key)):
+                cache.keep(known.decode())  # It may be a decoded photo's key.
+                return known.decode(), {}
+            text, entries = function(photo)
         except UnreadableImageError as error:
             return error.with_traceback(None), {}
         except OSError as error:
             return UnreadableImageError(photo.name, error.strerror or str(error)), {}
-        found = _digest(content)
-        return found, {found: content} | ({key: found.encode()} if key else {})
+        return text, entries | ({key: text.encode()} if key else {})
 
-    bar = tqdm.tqdm(desc="Reading", total=len(photos), unit="image", delay=1)
+    bar = tqdm.tqdm(desc=title, total=len(photos), unit="image", delay=1)
     pool = ThreadPoolExecutor(hardware.num_cores())
     with contextlib.closing(Cache()) as cache, bar, pool:
         for start in range(0, len(photos), _CHUNK):
             results = list(pool.map(find, photos[start : start + _CHUNK]))
             cache.put({key: x for _, new in results for key, x in new.items()})
             bar.update(len(results))
-            yield from (digest for digest, _ in results)
+            yield from (text for text, _ in results)
 
 
-def _decode(photo: Photo, side: int) -> bytes:
-    image = photo.open(side)
+def _decode(photo: Photo, side: int, recipe: decoding.PixelRecipe) -> bytes:
+    image = photo.open(side, recipe)
     if image.width * image.height > side**2:  # A small one is enlarged when it is used.
         image = images.squash(image, side, side)
     content = io.BytesIO()

@@ -5,6 +5,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from fullmatch_jax.data.decoding import TOP_8_BITS, PixelRecipe
+
 UNLABELED = -1
 
 
@@ -26,6 +28,15 @@ class Split(NamedTuple):
     fingerprint: str  # Changes with the content, and not with where it lies.
 
 
+class Reading(NamedTuple):
+    """How a run reads files. It is stored, so that no later default changes the run."""
+
+    pixels: PixelRecipe = TOP_8_BITS
+    # Formats 1 and 2 list a `folder:` by exact split names and fewer endings, leave in
+    # copies of held-out images, and normalize the pixels for every backbone.
+    before_format_3: bool = False
+
+
 class Dataset(NamedTuple):
     """Training images, and the labeled splits on which a model is scored."""
 
@@ -33,6 +44,8 @@ class Dataset(NamedTuple):
     num_channels: int
     train: Split
     held_out: dict[str, Split]  # "test", and "val" if there is one.
+    reading: Reading = Reading()
+    notes: tuple[str, ...] = ()  # What the reader found and left out, for the user.
 
 
 def fingerprint(*arrays: np.ndarray) -> str:

@@ -1,24 +1,22 @@
 """Datasets that are folders of image files, as SPLIT/CLASS/IMAGE."""
 
+import contextlib
 import dataclasses
-import re
-import unicodedata
+import functools
+import hashlib
 import zlib
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 
 from fullmatch_jax import files
-from fullmatch_jax.data.dataset import UNLABELED, Dataset, Split, fingerprint
-from fullmatch_jax.errors import InputError
+from fullmatch_jax.data import decoding
+from fullmatch_jax.data.dataset import UNLABELED, Dataset, Reading, Split, fingerprint
+from fullmatch_jax.data.listing import ImageFile, Lister
+from fullmatch_jax.errors import InputError, UnreadableImageError
 
-IMAGE_NAME = re.compile(
-    r"\.(avif|bmp|gif|hei[cf]|hif|jfif|jpe|jpe?g|p[gp]m|png|tiff?|webp)$", re.IGNORECASE
-)
-UNLABELED_NAMES = ("unlabeled", "unlabelled")
-_FINGERPRINT_FILES = 2048
-_FINGERPRINT_BYTES = 2**28
+_SAMPLE_FILES = 2048
+_SAMPLE_BYTES = 2**28
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +24,7 @@ class ImageFiles:
     """Encoded images, one to a file."""
 
     paths: Sequence[str]
+    recipe: decoding.PixelRecipe
 
     def read(self, index: int) -> bytes:
         return files.read(self.paths[index])
@@ -34,87 +33,99 @@ class ImageFiles:
         return self.paths[index]
 
 
-class ImageFile(NamedTuple):
-    """A listed file, and the class that its folder gives it."""
-
-    path: str
-    size: int
-    class_name: str | None
-
-
-def load_folder(root: files.PathLike) -> Dataset:
-    """Lists `train/`, `test/` and, if they exist, `val/` and `unlabeled/`."""
-    try:
-        folders = {entry.name: entry for entry in list_visible(root) if entry.is_folder}
-    except FileNotFoundError:
-        folders = {}
+def load_folder(root: files.PathLike, reading: Reading | None = None) -> Dataset:
+    """Lists a folder's splits, by a stored run's `reading` if there is one."""
+    lister = Lister(plain=bool(reading and reading.before_format_3))
+    splits = lister.splits(root) if files.absolute_path(root).is_dir() else {}
     for name in ("train", "test"):
-        if name not in folders:
+        if not splits.get(name):
             raise InputError(
-                f"There is no folder {root}/{name}. "
-                "The images go in train/CLASS/ and test/CLASS/."
+                f"There is no folder {root}/{name} with images in class folders. "
+                "They go in train/CLASS/ and test/CLASS/."
             )
-    train = list_classes(folders["train"].path)
-    for name, entry in folders.items():
-        if name.lower() in UNLABELED_NAMES:
-            train += find_images(entry, None)
-    known = {image.class_name for image in train if image.class_name is not None}
+    known = {x.class_name for x in splits["train"] if x.class_name is not None}
     if len(known) < 2:
         raise InputError(
             f"{root}/train needs at least two class folders with images in them, "
             f"but has {len(known)}."
         )
+    order: list[str] = [name for name in ("test", "val", "train") if name in splits]
+    for i, name in enumerate(order[1:] if not lister.plain else [], 1):
+        stricter = [image for other in order[:i] for image in splits[other]]
+        splits[name] = _without_copies(name, splits[name], stricter, lister)
+    for image in (x for name in order[:-1] for x in splits[name]):
+        if image.class_name not in known:
+            raise InputError(f"{image.path} is not in a class that {root}/train has.")
 
-    class_names, held_out = tuple(sorted(known)), {}
-    for name in ["test"] + ["val"] * ("val" in folders):
-        images = list_classes(folders[name].path)
-        if not images:
-            raise InputError(f"There are no images in {root}/{name}.")
-        for image in images:
-            if image.class_name not in known:
-                raise InputError(
-                    f"{image.path} is not in a class that {root}/train has."
-                )
-        held_out[name] = _split(images, class_names)
-    return Dataset(class_names, 3, _split(train, class_names), held_out)
-
-
-def list_classes(folder: files.PathLike) -> list[ImageFile]:
-    """Lists a split's images. Those outside a class folder have no class."""
-    images: list[ImageFile] = []
-    for entry in list_visible(folder):
-        is_class = entry.is_folder and entry.name.lower() not in UNLABELED_NAMES
-        images += find_images(entry, _portable_name(entry) if is_class else None)
-    return images
+    reading = reading or Reading(_choose_recipe(splits["train"]))
+    class_names = tuple(sorted(known))
+    made = {x: _split(splits[x], class_names, reading.pixels) for x in order}
+    train = made.pop("train")
+    return Dataset(class_names, 3, train, made, reading, tuple(lister.notes))
 
 
-def find_images(entry: files.Entry, class_name: str | None) -> Iterator[ImageFile]:
-    """Lists a file that is named as an image, or all such files below a folder."""
-    if entry.is_folder:
-        for child in list_visible(entry.path):
-            yield from find_images(child, class_name)
-    elif IMAGE_NAME.search(entry.name):
-        yield ImageFile(entry.path, entry.size, class_name)
+def _without_copies(
+    split: str, images: list[ImageFile], stricter: list[ImageFile], lister: Lister
+) -> list[ImageFile]:
+    """Leaves out the files that equal one of `stricter`, and reads few of the rest."""
+    by_size: dict[int, list[str]] = {}
+    for image in stricter:
+        by_size.setdefault(image.size, []).append(image.path)
+
+    def checksum(path: str, size: int) -> int:
+        return zlib.crc32(files.read(path, size // 2, size // 2 + 4096))
+
+    @functools.cache
+    def by_checksum(size: int) -> dict[int, list[str]]:
+        paths: dict[int, list[str]] = {}
+        for path in by_size[size]:
+            paths.setdefault(checksum(path, size), []).append(path)
+        return paths
+
+    def digest(path: str) -> bytes:
+        return hashlib.sha256(files.read(path)).digest()
+
+    @functools.cache
+    def digests(size: int, middle: int) -> set[bytes]:
+        return set(map(digest, by_checksum(size).get(middle, [])))
+
+    def is_copy(image: ImageFile) -> bool:
+        if image.size not in by_size:
+            return False
+        alike = digests(image.size, checksum(image.path, image.size))
+        return bool(alike) and digest(image.path) in alike
+
+    kept = [image for image in images if not is_copy(image)]
+    if count := len(images) - len(kept):
+        note = f"Left out {count} {split} images that a held-out split has too."
+        lost = {x.class_name for x in images} - {x.class_name for x in kept} - {None}
+        if not kept or (lost and split == "train"):
+            raise InputError(f"{note} The class {min(map(str, lost))!r} has none left.")
+        lister.note(note)
+    return kept
 
 
-def list_visible(folder: files.PathLike) -> list[files.Entry]:
-    """Lists a folder in order, without what file managers and archivers leave there."""
-    litter = (".", "__MACOSX", "@eaDir")
-    visible = [e for e in files.list_folder(folder) if not e.name.startswith(litter)]
-    return sorted(visible, key=_portable_name)
+def _sample(images: list[ImageFile]) -> list[str]:
+    """Picks evenly from a large folder, which is too slow to read at each start."""
+    size = sum(image.size for image in images)
+    stride = 1 + max(len(images) // _SAMPLE_FILES, size // _SAMPLE_BYTES)
+    return [image.path for image in images[::stride]]
 
 
-def _portable_name(entry: files.Entry) -> str:
-    # macOS stores an accented letter as two characters, and other systems as one.
-    return unicodedata.normalize("NFC", entry.name)
+def _choose_recipe(images: list[ImageFile]) -> decoding.PixelRecipe:
+    surveys = []
+    for path in _sample(images):
+        with contextlib.suppress(UnreadableImageError):  # Decoding will name it.
+            surveys.append(decoding.survey(files.read(path), path))
+    return decoding.choose_recipe(surveys)
 
 
-def _split(images: list[ImageFile], class_names: Sequence[str]) -> Split:
+def _split(
+    images: list[ImageFile], class_names: Sequence[str], recipe: decoding.PixelRecipe
+) -> Split:
     indices = {None: UNLABELED} | {name: i for i, name in enumerate(class_names)}
     labels = np.array([indices[image.class_name] for image in images], np.int32)
-    paths = [image.path for image in images]
     sizes = np.array([image.size for image in images], np.int64)
-    # A large folder would take too long to read at each start, so it is sampled.
-    stride = 1 + max(len(paths) // _FINGERPRINT_FILES, sum(sizes) // _FINGERPRINT_BYTES)
-    checksums = np.array([zlib.crc32(files.read(path)) for path in paths[::stride]])
-    return Split(ImageFiles(paths), labels, fingerprint(labels, sizes, checksums))
+    checksums = np.array([zlib.crc32(files.read(path)) for path in _sample(images)])
+    source = ImageFiles([image.path for image in images], recipe)
+    return Split(source, labels, fingerprint(labels, sizes, checksums))

@@ -1,7 +1,7 @@
 """Lists a user's images and labels: in folders, in a CSV file, or in memory."""
 
+import collections
 import os
-import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -10,16 +10,14 @@ import numpy as np
 from PIL import Image
 
 from fullmatch_jax import files
-from fullmatch_jax.data import folder, images, label_table
-from fullmatch_jax.data.dataset import UNLABELED
+from fullmatch_jax.data import decoding, label_table
+from fullmatch_jax.data.listing import Lister
 from fullmatch_jax.errors import InputError, UnreadableImageError
 
 # A file or folder, or a sequence of those, of uint8 arrays or of Pillow images.
 Images = files.PathLike | Sequence[Any] | np.ndarray
 # Class folders, a CSV file, or a sequence of images and one of their labels.
 LabeledImages = files.PathLike | tuple[Sequence[Any] | np.ndarray, Any]
-
-_SPLIT_NAME = re.compile(r"(train|test)(ing)?|val(id(ation)?)?", re.IGNORECASE)
 
 
 class Photo(NamedTuple):
@@ -29,17 +27,17 @@ class Photo(NamedTuple):
     label: str | None = None
     in_memory: np.ndarray | Image.Image | None = None
 
-    def open(self, side: int) -> Image.Image:
-        """Decodes it for a network of `side` pixels."""
+    def content(self) -> decoding.Content:
+        """Reads it, unless it is in memory."""
         try:
-            content = (
-                files.read(self.name) if self.in_memory is None else self.in_memory
-            )
+            return files.read(self.name) if self.in_memory is None else self.in_memory
         except OSError as error:
-            raise UnreadableImageError(
-                self.name, error.strerror or str(error)
-            ) from error
-        return images.open_image(content, self.name, side)
+            reason = error.strerror or str(error)
+            raise UnreadableImageError(self.name, reason) from error
+
+    def open(self, side: int, recipe: decoding.PixelRecipe) -> Image.Image:
+        """Decodes it for a network of `side` pixels."""
+        return decoding.open_image(self.content(), self.name, side, recipe)
 
 
 def is_path(value: Any) -> bool:
@@ -47,7 +45,9 @@ def is_path(value: Any) -> bool:
     return isinstance(value, str | os.PathLike)
 
 
-def list_images(source: Images, role: str) -> Iterator[Photo]:
+def list_images(
+    source: Images, role: str, lister: Lister | None = None
+) -> Iterator[Photo]:
     """Lists images a folder at a time, having checked that each named one exists."""
     items: Any = (
         [source] if is_path(source) or isinstance(source, Image.Image) else source
@@ -59,39 +59,65 @@ def list_images(source: Images, role: str) -> Iterator[Photo]:
         if i not in paths:
             yield _in_memory(item, f"{role}[{i}]")
         elif paths[i].is_dir():
-            for entry in folder.list_visible(paths[i]):
-                yield from (Photo(x.path) for x in folder.find_images(entry, None))
+            yield from (Photo(x.path) for x in (lister or Lister()).below(paths[i]))
         else:
             yield Photo(str(paths[i]))
 
 
-def list_labeled(
-    source: LabeledImages, role: str, other_roots: Sequence[str] = ()
-) -> list[Photo]:
-    """Lists images with their labels, leaving out any that lie in `other_roots`."""
+def list_splits(
+    labeled: LabeledImages,
+    unlabeled: Images | None = None,
+    val: LabeledImages | None = None,
+    test: LabeledImages | None = None,
+    table_options: label_table.TableOptions | None = None,
+) -> tuple[dict[str, list[Photo]], list[str]]:
+    """Lists `fit`'s arguments by split, with sentences on what was found."""
+    unlabeled = [unlabeled] if is_path(unlabeled) else unlabeled
+    others = [val, test, *(unlabeled if isinstance(unlabeled, list | tuple) else ())]
+    roots = [str(files.absolute_path(x)) for x in others if is_path(x)]  # type: ignore[arg-type]
+    lister, options = Lister(roots), table_options or label_table.TableOptions()
+    splits = _list_labeled(labeled, "train", lister, options)
+    splits.setdefault("train", [])
+    lister.others = ()
+    if unlabeled is not None:
+        if not (pool := list(list_images(unlabeled, "unlabeled", lister))):
+            raise InputError("There are no images in what was given as unlabeled.")
+        splits["train"] += pool
+    for name, source in {"val": val, "test": test}.items():
+        if source is not None:
+            found = _list_labeled(source, name, lister, options)
+            photos = found.get(name) or (
+                next(iter(found.values())) if len(found) == 1 else None
+            )
+            if photos is None and found:
+                raise InputError(f"{source} has several splits, but no {name} split.")
+            if splits.setdefault(name, photos or []) != (photos or []):
+                raise InputError(
+                    f"The labeled images have a {name} split of their own, so there "
+                    f"can be no --{name} beside it."
+                )
+    return splits, lister.notes
+
+
+def _list_labeled(
+    source: LabeledImages, role: str, lister: Lister, options: label_table.TableOptions
+) -> dict[str, list[Photo]]:
+    """Lists images with their labels. Those that name no split get `role`."""
     if not is_path(source):
-        return _from_pair(source, role)
+        return {role: _from_pair(source, "labeled" if role == "train" else role)}
     root = _existing(source)
-    if not root.is_dir():
-        return _from_table(str(root))
-    # Links are resolved on both sides, since a pool is often linked in from elsewhere.
-    links = (
-        x.path
-        for x in folder.list_visible(root)
-        if x.is_folder and str(files.absolute_path(x.path)) in other_roots
-    )
-    inside = tuple(f"{x}/" for x in (*other_roots, *links) if x.startswith(f"{root}/"))
-    found = [x for x in folder.list_classes(root) if not x.path.startswith(inside)]
-    # A class may be called "train" too, but then it has no folders of its own.
-    nested = {x.class_name for x in found if x.path.count("/", len(str(root))) > 2}
-    classes = {x.class_name for x in found} - {None}
-    splits = {x for x in classes if _SPLIT_NAME.fullmatch(str(x))}
-    if splits & nested and (len(splits) > 1 or splits == classes):
-        raise InputError(
-            f"{root} holds splits and not classes. Give the training folder, and the "
-            "others as --val and --test."
-        )
-    return [Photo(x.path, x.class_name) for x in found]
+    if root.is_dir():
+        return {
+            split or role: [Photo(x.path, x.class_name) for x in images]
+            for split, images in lister.splits(root).items()
+        }
+    rows, note = label_table.read_labels(str(root), options)
+    lister.note(note)
+    splits: dict[str, list[Photo]] = {}
+    for path, label, split in rows:
+        split, label = ("train", None) if split == "unlabeled" else (split, label)
+        splits.setdefault(split or role, []).append(Photo(path, label))
+    return splits
 
 
 def _existing(path: Any) -> Any:
@@ -122,29 +148,19 @@ def _from_pair(pair: Any, role: str) -> list[Photo]:
     labels = np.asarray(pair[1], object).ravel()
     if len(photos) != len(labels):
         raise InputError(f"{role} has {len(photos)} images and {len(labels)} labels.")
-    return [x._replace(label=_label(y)) for x, y in zip(photos, labels, strict=True)]
+    names = list(map(_label, labels))
+    # As in a table, several spellings of one number are one class.
+    numbers = {name: label_table.whole_number(name) for name in set(names) if name}
+    counts = collections.Counter(filter(None, numbers.values()))
+    merged = {name: x for name, x in numbers.items() if x and counts[x] > 1}
+    return [
+        x._replace(label=y and merged.get(y, y))
+        for x, y in zip(photos, names, strict=True)
+    ]
 
 
 def _label(value: Any) -> str | None:
-    if (
-        value is None or value in ("", UNLABELED, "-1") or value != value
-    ):  # The last is NaN.
+    if value is None or str(value) in ("", "-1", "-1.0", "nan", "<NA>"):
         return None
     is_whole = isinstance(value, float) and value.is_integer()
     return unicodedata.normalize("NFC", str(int(value) if is_whole else value))
-
-
-def _from_table(table: str) -> list[Photo]:
-    photos, start = [], table.rpartition("/")[0]
-    for line, path, label in label_table.read_labels(table):
-        # Windows writes backslashes, and macOS may split an accent from its letter.
-        forward = path.replace("\\", "/")
-        spellings = (path, *(unicodedata.normalize(x, forward) for x in ("NFC", "NFD")))
-        places = (files.absolute_path(x, start) for x in spellings)
-        if not (place := next((x for x in places if x.is_file()), None)):
-            raise InputError(
-                f"Line {line} of {table} names {path}, which is no file. A relative "
-                f"path starts at {start}."
-            )
-        photos.append(Photo(str(place), label))
-    return photos

@@ -6,21 +6,25 @@ import numpy as np
 
 from fullmatch_jax import files
 from fullmatch_jax.data import arrays, folder, tfds
-from fullmatch_jax.data.dataset import UNLABELED, Dataset
+from fullmatch_jax.data.dataset import UNLABELED, Dataset, Reading
 from fullmatch_jax.errors import InputError
 
 OwnDataset = Dataset | Mapping[str, np.ndarray]
 
 
-def load_dataset(name: str, data_dir: str | None = None) -> Dataset:
-    """Opens a config's `dataset`, and decodes no image file."""
+def load_dataset(
+    name: str, data_dir: str | None = None, reading: Reading | None = None
+) -> Dataset:
+    """Opens a config's `dataset`, by a stored run's `reading` if there is one."""
     kind, _, location = name.partition(":")
     if name == "digits":
         return arrays.load_digits()
     if kind == "tfds" and location:
         return tfds.load_tfds(location, data_dir and str(files.absolute_path(data_dir)))
     if kind == "folder" and location:
-        return folder.load_folder(files.absolute_path(location, data_dir or ""))
+        return folder.load_folder(
+            files.absolute_path(location, data_dir or ""), reading
+        )
     if kind == "npz" and location:
         return arrays.load_npz(files.absolute_path(location, data_dir or ""))
     if kind == "idx" and location:

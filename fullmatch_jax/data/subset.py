@@ -1,5 +1,6 @@
 """Chooses the training images whose labels a run may use."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,6 +9,9 @@ from etils import epath
 from fullmatch_jax import files
 from fullmatch_jax.data.dataset import UNLABELED
 from fullmatch_jax.errors import InputError
+
+# TorchSSL's and USB's files, which pick equally many images from each class.
+_BALANCED_FILE = re.compile(r"sampled_label_idx|lb_labels\d+_1_")
 
 
 def choose_labeled(
@@ -48,7 +52,7 @@ def load_labeled(
     class_names: Sequence[str],
     num_labels: int | None,
 ) -> np.ndarray:
-    """Reads a TorchSSL or USB index file, and checks that it belongs to `labels`."""
+    """Reads an index file, and checks that it belongs to `labels`."""
     indices = files.read_array(path)
     if indices.ndim != 1 or indices.dtype.kind not in "iu" or not indices.size:
         raise InputError(f"{path} must hold a list of whole numbers.")
@@ -63,7 +67,8 @@ def load_labeled(
             f"{path} lists {len(indices)} images, but num_labels is {num_labels}."
         )
     counts = np.bincount(labels[indices], minlength=len(class_names))
-    if counts.min() != counts.max():
+    is_uneven = counts.min() != counts.max()
+    if not counts.min() or (is_uneven and _BALANCED_FILE.match(path.name)):
         fewest, most = (class_names[int(i)] for i in (counts.argmin(), counts.argmax()))
         raise InputError(
             f"{path} does not fit this data: it picks {counts.min()} images of class "

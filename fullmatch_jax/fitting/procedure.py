@@ -2,20 +2,21 @@
 
 import dataclasses
 import textwrap
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.special
 
-from fullmatch_jax import files
+from fullmatch_jax import files, terminal
 from fullmatch_jax.config import PRETRAINED, SWITCHES, Config, as_config
-from fullmatch_jax.data import collection, label_table, photos
+from fullmatch_jax.data import collection, label_table, photos, spreadsheet
 from fullmatch_jax.data.dataset import UNLABELED, Dataset
 from fullmatch_jax.errors import InputError
 from fullmatch_jax.fitting import comparison, settings
 from fullmatch_jax.inference import scoring
 from fullmatch_jax.models import pretrained
-from fullmatch_jax.training import calibration, devices, run_folder, stored
+from fullmatch_jax.training import calibration, devices, network, run_folder, stored
 from fullmatch_jax.training.trainer import Trainer
 
 _SEMI, _LABELS_ONLY = "semi_supervised", stored.LABELS_ONLY
@@ -46,6 +47,10 @@ def fit(
     mode: settings.Mode = "head",
     backbone: str | None = None,
     folds: int | None = None,
+    encoding: str | None = None,
+    path_column: str | None = None,
+    label_column: str | None = None,
+    image_folder: files.PathLike | None = None,
     **overrides: Any,
 ) -> dict[str, Any]:
     """Trains with and without the unlabeled images, and keeps the better model.
@@ -64,32 +69,46 @@ def fit(
             train a small network from "scratch".
         backbone: A model of the Hugging Face hub, or a folder with one.
         folds: For cross-validation; 0 for none. By default 5 for a head, or else 2.
+        encoding: Of CSV files that are not UTF-8 and have no byte order mark.
+        path_column: The title of a CSV file's images, if it is not clear.
+        label_column: That of its labels, likewise.
+        image_folder: Where its images are; by default in its own folder.
         **overrides: Settings of `Config`, such as `seed`.
 
     Returns:
         What it writes to `result.json`: `workdir`, `kept`, `top1` and more.
     """
-    chosen = _first_settings(mode, backbone, overrides)
-    folds = settings.FOLDS[mode] if folds is None else folds
-    if folds < 0 or folds == 1:
-        raise InputError(f"folds must be 0, or 2 or more, not {folds}.")
-    listed = _list_photos(labeled, unlabeled, val, test)
-    found = collection.collect(listed, as_config(chosen, **overrides).image_size)
-    dataset = collection.reopen(found.manifest)
     name = (
         files.absolute_path(str(labeled)).stem if photos.is_path(labeled) else "arrays"
     )
-    chosen["dataset"] = f"photos:{name}"
+    chosen = settings.for_mode(mode, backbone) | {"dataset": f"photos:{name}"}
+    chosen = _first_settings(mode, chosen, overrides, workdir)
+    overrides = {key: x for key, x in overrides.items() if key != "model"}
+    folds = settings.FOLDS[mode] if folds is None else folds
+    if folds < 0 or folds == 1:
+        raise InputError(f"folds must be 0, or 2 or more, not {folds}.")
+    options = label_table.TableOptions(
+        encoding, path_column, label_column, image_folder
+    )
+    listed, notes = photos.list_splits(labeled, unlabeled, val, test, options)
+    for note in notes:
+        print(terminal.printable(note))
+    found, workdir = _collect(listed, as_config(chosen, **overrides), workdir)
+    dataset = collection.reopen(found.manifest)
     config = _final_settings(mode, chosen, overrides, dataset)
     _describe(found, dataset, config)
 
-    num_labeled = int(np.sum(dataset.train.labels != UNLABELED))
-    workdir = workdir or run_folder.default_path(config, "fit", num_labeled)
     semi = Trainer(config, workdir, dataset)
     scorer = scoring.Scorer(semi.network)
     with semi.claim():
+        result = run_folder.read_json(semi.folder / run_folder.RESULT)
+        if result and (semi.folder / stored.CROSS_VALIDATION).exists():
+            # Other folds would replace its choice and its calibration.
+            print("The run is finished and cross-validated, and stays as it is.")
+            _conclude(result := result | {"workdir": str(semi.folder)})
+            return result
         skipped = [("path", "reason"), *((x.name, x.reason) for x in found.skipped)]
-        text = label_table.format_rows(skipped).encode(errors="surrogateescape")
+        text = spreadsheet.format_rows(skipped).encode()
         files.write_whole(semi.folder / _SKIPPED, text)
         candidates = {_SEMI: _train(semi, found.manifest, scorer, folds)}
 
@@ -116,20 +135,23 @@ def fit(
 
 
 def _first_settings(
-    mode: str, backbone: str | None, overrides: dict[str, Any]
+    mode: str,
+    chosen: dict[str, Any],
+    overrides: dict[str, Any],
+    workdir: files.PathLike | None,
 ) -> dict[str, Any]:
     """Returns the settings that must be known before any image is decoded."""
     for name in filter(overrides.__contains__, _SET_BY_ARGUMENTS):
         raise InputError(f"fit takes no {name}: its arguments name the data.")
-    chosen = settings.for_mode(mode, backbone)
     config = as_config(chosen, **overrides)
+    chosen = chosen | {"model": config.model}
     if config.method == "supervised":
         raise InputError("fit trains the labels-only model anyway. Set another method.")
     if config.crop_fraction != 1:
         raise InputError("fit decodes at image_size, so crop_fraction must be 1.")
     if config.model.startswith(PRETRAINED):
-        source = pretrained.find(config.model.removeprefix(PRETRAINED))
-        chosen |= settings.for_backbone(mode, source.stride)
+        chosen["model"], source = _find_backbone(config, workdir)
+        chosen |= settings.for_backbone(mode, source)
     if not config.freeze_backbone:
         count = devices.create_mesh().size
         chosen["batch_size"] = count * -(-chosen["batch_size"] // count)
@@ -146,22 +168,34 @@ def _final_settings(
     return as_config(chosen | {"crop_padding": config.image_size // 8}, **overrides)
 
 
-def _list_photos(
-    labeled: Any, unlabeled: Any, val: Any, test: Any
-) -> dict[str, list[photos.Photo]]:
-    if photos.is_path(unlabeled):
-        unlabeled = [unlabeled]
-    others = [val, test, *(unlabeled if isinstance(unlabeled, list | tuple) else ())]
-    roots = [str(files.absolute_path(x)) for x in others if photos.is_path(x)]
-    splits = {"train": photos.list_labeled(labeled, "labeled", roots)}
-    if unlabeled is not None:
-        if not (pool := list(photos.list_images(unlabeled, "unlabeled"))):
-            raise InputError("There are no images in what was given as unlabeled.")
-        splits["train"] += pool
-    for name, source in {"val": val, "test": test}.items():
-        if source is not None:
-            splits[name] = photos.list_labeled(source, name)
-    return splits
+def _find_backbone(
+    config: Config, workdir: files.PathLike | None
+) -> tuple[str, pretrained.Pretrained]:
+    """Returns the model's name and files: a run's copy, if the original has gone."""
+    name = config.model.removeprefix(PRETRAINED)
+    local = files.absolute_path(name)
+    defaults = Path().glob(run_folder.default_path(config, "fit", "*"))
+    for folder in map(files.absolute_path, [workdir] if workdir else defaults):
+        record, copy = run_folder.find_record(folder), folder / network.BACKBONE
+        is_its_own = record and record.config.model == f"{PRETRAINED}{local}"
+        if is_its_own and copy.exists() and not local.exists():
+            return f"{PRETRAINED}{local}", pretrained.find(str(copy))
+    return config.model, pretrained.find(name)
+
+
+def _collect(
+    listed: dict[str, list[photos.Photo]],
+    config: Config,
+    workdir: files.PathLike | None,
+) -> tuple[collection.Collection, files.PathLike]:
+    """Decodes the photos, as the run in `workdir` did if there is one."""
+    if not workdir:
+        rows = collection.collect(listed, config.image_size).manifest["splits"]["train"]
+        num_labeled = sum(label != UNLABELED for _, _, label in rows)
+        workdir = run_folder.default_path(config, "fit", num_labeled)
+    record = run_folder.find_record(files.absolute_path(workdir))
+    recipe = record.reading.pixels if record else None
+    return collection.collect(listed, config.image_size, recipe), workdir
 
 
 def _train(
@@ -241,9 +275,10 @@ def _result(
 
 def _describe(found: collection.Collection, dataset: Dataset, config: Config) -> None:
     for error in found.skipped[:20]:
-        print(f"Skipped {error.name}: {error.reason}")
+        print(terminal.printable(f"Skipped {error.name}: {error.reason}"))
     unlabeled, *counts = np.bincount(dataset.train.labels + 1)
-    classes = [f"{x} ({n})" for x, n in zip(dataset.class_names, counts, strict=True)]
+    names = map(terminal.printable, dataset.class_names)
+    classes = [f"{name} ({n})" for name, n in zip(names, counts, strict=True)]
     notes = {
         f"unreadable images were skipped, and {_SKIPPED} lists them": len(
             found.skipped
@@ -258,6 +293,8 @@ def _describe(found: collection.Collection, dataset: Dataset, config: Config) ->
         f"{sum(counts)} labeled and {unlabeled} unlabeled images. {len(classes)} "
         f"classes: {', '.join(classes[:20])}{', ...' * (len(classes) > 20)}"
     )
+    for name, split in dataset.held_out.items():
+        print(f"{len(split.labels)} {name} images.")
     defaults = dataclasses.asdict(Config(dataset=config.dataset, num_labels=None))
     changed = [
         f"{k}={v}" for k, v in dataclasses.asdict(config).items() if v != defaults[k]
@@ -282,6 +319,6 @@ def _conclude(result: dict[str, Any]) -> None:
             print(
                 f"  {title:16}{result[f'{name}_top1']:5.1f}% ({low:.1f} to {high:.1f})"
             )
-    print(textwrap.fill(result["reason"], 88))
+    print(textwrap.fill(terminal.printable(result["reason"]), 88))
     calibrated = "" if result["temperature"] else ", uncalibrated,"
     print(f"Kept the {titles[result['kept']]} model{calibrated} in {result['workdir']}")

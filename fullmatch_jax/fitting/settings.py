@@ -5,6 +5,8 @@ from typing import Any, Literal, get_args
 
 from fullmatch_jax.config import PRETRAINED
 from fullmatch_jax.errors import InputError
+from fullmatch_jax.models import vit
+from fullmatch_jax.models.pretrained import Pretrained
 
 Mode = Literal["head", "finetune", "scratch"]
 BACKBONE = "facebook/dinov2-small"
@@ -36,7 +38,6 @@ _MODES: dict[str, dict[str, Any]] = {
         "image_size": 32,
         "learning_rate": 0.05,
         "weight_decay": 1e-3,
-        "statistics": "measured",
         "batch_size": 16,
         "unlabeled_ratio": 3,
     },
@@ -54,13 +55,14 @@ def for_mode(mode: str, backbone: str | None) -> dict[str, Any]:
     return _SHARED | {"model": f"{PRETRAINED}{backbone or BACKBONE}"} | _MODES[mode]
 
 
-def for_backbone(mode: str, stride: int) -> dict[str, Any]:
-    """Returns those for a pretrained network, by the side of its patches."""
-    # DINOv2 learned at several sizes, and at 224 pixels it costs twice as much.
-    side = 168 if stride == 14 else 224
-    if mode == "finetune" and stride == 32:  # A ResNet's weights bear larger steps.
-        return {"image_size": side, "backbone_rate": 0.1}
-    return {"image_size": side}
+def for_backbone(mode: str, source: Pretrained) -> dict[str, Any]:
+    """Returns those for a pretrained network."""
+    if isinstance(source.architecture, vit.Sizes):
+        # DINOv2 learned at several sizes, and at 224 pixels it costs twice as much.
+        return {"image_size": 168 if source.architecture.patch == 14 else 224}
+    if mode == "finetune":  # A ResNet's weights bear larger steps.
+        return {"image_size": 224, "backbone_rate": 0.1}
+    return {"image_size": 224}
 
 
 def for_data(

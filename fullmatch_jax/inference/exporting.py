@@ -1,8 +1,9 @@
 """Saves a run's model so that it runs without this package."""
 
+import contextlib
 import functools
 import json
-import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -10,22 +11,32 @@ import flax.linen as nn
 import jax
 import numpy as np
 
-from fullmatch_jax import files
-from fullmatch_jax.data import images, tensorflow
+from fullmatch_jax import files, outputs
+from fullmatch_jax.data import decoding, images, tensorflow
 from fullmatch_jax.errors import InputError
 from fullmatch_jax.inference.prediction import deployed_model
-from fullmatch_jax.training import run_folder, stored
+from fullmatch_jax.training import stored
 
 Format = Literal["jax", "savedmodel"]
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 _MAKER = "fullmatch-jax"
+# The endings of other programs' formats, which would promise what the file is not.
+_FOREIGN_ENDINGS = {".onnx", ".ort", ".tflite", ".pb", ".h5", ".keras", ".pt", ".pth"}
+_FOREIGN_ENDINGS |= {
+    ".safetensors",
+    ".mlmodel",
+    ".mlpackage",
+    ".engine",
+    ".npz",
+    ".pkl",
+}
 
 
 def export(
     workdir: files.PathLike,
     output: files.PathLike,
-    format: Format = "jax",
+    format: Format | None = None,
     model: nn.Module | None = None,
 ) -> Path:
     """Exports a function from a batch of uint8 images to `predict`'s probabilities.
@@ -33,46 +44,54 @@ def export(
     Args:
         workdir: The run folder.
         output: A local file for "jax", or a folder for "savedmodel". An earlier
-            export there is replaced, and anything else is refused.
-        format: "jax" for `jax.export`, or "savedmodel" for TensorFlow.
+            export there is replaced if it is unchanged, and anything else is refused.
+        format: "jax" for `jax.export`, or "savedmodel" for TensorFlow. By default
+            the one that `output` ends in, or else "jax".
         model: The run's own backbone, if `train` got one.
 
     Returns:
         The path of `OUTPUT.json`, which has the class names and the resize recipe.
     """
-    if format not in get_args(Format):
-        raise InputError(f"format must be jax or savedmodel, not {format!r}.")
     path = files.local_path(output)
+    format = _choose_format(path, format)
     description = path.with_name(f"{path.name}.json")
-    _check_replaceable(path, description)
+    outputs.check(path, description)
 
     run = stored.open_run(workdir, model)
     run.warn_if_unfinished()
     function, variables = deployed_model(run)
     save = _save_jax if format == "jax" else _save_tensorflow
-    with files.replacing(path) as partial:
+    with outputs.writing(path) as partial, _without_source_paths():
         save(function, variables, run.network.image_shape, partial)
-        # A file cannot take a folder's place in one step, nor a folder anything's.
-        if path.is_dir():
-            shutil.rmtree(path)
-        path.unlink(missing_ok=True)
-    run_folder.write_json(files.absolute_path(description), _describe(run, format))
+    text = json.dumps(_describe(run, format), indent=2)
+    outputs.write(description, f"{text}\n".encode())
     return description
 
 
-def _check_replaceable(path: Path, description: Path) -> None:
-    try:
-        is_ours = json.loads(description.read_bytes())["made_by"] == _MAKER
-    except (OSError, ValueError, LookupError, TypeError):
-        is_ours = False
-    is_empty = not path.exists() or (path.is_dir() and not any(path.iterdir()))
-    is_model = path.is_file() or (path / "saved_model.pb").exists()
-    if not (is_ours and (is_empty or is_model)) and (
-        description.exists() or not is_empty
-    ):
+def _choose_format(path: Path, given: Format | None) -> Format:
+    formats, ending = get_args(Format), path.suffix.lower()
+    named = next((name for name in formats if ending == f".{name}"), None)
+    format = given or named or "jax"
+    if format not in formats:
+        raise InputError(f"format must be jax or savedmodel, not {format!r}.")
+    if ending in _FOREIGN_ENDINGS or named not in (None, format):
         raise InputError(
-            f"{path} or its .json exists and is no export. Choose another."
+            f"An export in the format {format} cannot end in {ending}. The formats are "
+            "jax and savedmodel, and so are their endings."
         )
+    return format
+
+
+@contextlib.contextmanager
+def _without_source_paths() -> Iterator[None]:
+    """Keeps JAX from writing this machine's paths into a program, for debugging."""
+    name = "jax_traceback_in_locations_limit"
+    limit = jax.config.values[name]
+    jax.config.update(name, 0)
+    try:
+        yield
+    finally:
+        jax.config.update(name, limit)
 
 
 def _save_jax(function: Any, variables: Any, shape: images.Shape, path: Path) -> None:
@@ -110,7 +129,9 @@ def _save_tensorflow(
 
 def _describe(run: stored.StoredRun, format: str) -> dict[str, Any]:
     side, _, num_channels = run.network.image_shape
-    mode, draft = "L" if num_channels == 1 else "RGB", images.DRAFT_FACTOR * side
+    mode, draft = "L" if num_channels == 1 else "RGB", decoding.DRAFT_FACTOR * side
+    low, high, background = run.record.reading.pixels
+    span = "the image's own range" if low is None else f"{low:g} to {high:g}"
     return {
         "made_by": _MAKER,
         "format": format,
@@ -125,10 +146,13 @@ def _describe(run: stored.StoredRun, format: str) -> dict[str, Any]:
             "resample": "bilinear",
             "crop": None,
             "jpeg_draft": [draft, draft],
+            "deep_range": None if low is None else [low, high],
+            "background": [background] * 3,
             "steps_in_pillow": [
                 f"image.draft(None, ({draft}, {draft})), for large JPEGs",
                 "ImageOps.exif_transpose(image)",
-                "Keep the top 8 of 16 bits, and lay transparent images on white",
+                f"For more than 8 bits, cut {span} into 256 equal levels",
+                f"Lay a transparent image on the grey level {background}",
                 f'image.convert("RGB").resize(({side}, {side}), Image.BILINEAR)',
                 f'image.convert("{mode}"); the model normalizes the pixels itself',
             ],

@@ -7,8 +7,8 @@ from typing import Any
 
 import tqdm
 
-from fullmatch_jax import files
-from fullmatch_jax.data import label_table
+from fullmatch_jax import outputs, terminal
+from fullmatch_jax.data import spreadsheet
 from fullmatch_jax.errors import InputError
 from fullmatch_jax.inference.prediction import Predictions
 
@@ -22,27 +22,25 @@ def print_table(stream: Iterable[Predictions]) -> None:
         if i == 0:
             print(f"{'label':{width}}  confidence  path")
         for path, label, confidence in _rows(part):
-            print(f"{label:{width}}  {confidence:10.3f}  {path}", flush=True)
+            line = f"{label:{width}}  {confidence:10.3f}  {path}"
+            print(terminal.printable(line), flush=True)
 
 
 def write_csv(stream: Iterable[Predictions], output: Path, every_class: bool) -> None:
-    """Writes a CSV file whole or not at all, and only over other predictions."""
-    header = ",".join(_COLUMNS).encode()
-    if output.exists() and files.read(str(output), 0, len(header)) not in (header, b""):
-        raise InputError(f"{output} exists and holds no predictions. Choose another.")
+    """Writes a CSV file whole or not at all."""
     bar = tqdm.tqdm(desc="Predicting", unit="image", delay=2)
-    with files.replacing(output) as partial, partial.open("wb") as file, bar:
+    with outputs.writing(output) as partial, partial.open("wb") as file, bar:
         for i, part in enumerate(_noting_faults(stream)):
             rows, text = _rows(part), ""
             if i == 0:
-                text = header.decode() + "\n"
+                text = ",".join(_COLUMNS) + "\n"
             if i == 0 and every_class:
-                text = f"{text.rstrip()},{label_table.format_rows([part.class_names])}"
+                text = f"{text.rstrip()},{spreadsheet.format_rows([part.class_names])}"
             if every_class:
                 extra = part.probabilities.astype(float).round(6).tolist()
                 rows = [(*row, *x) for row, x in zip(rows, extra, strict=True)]
-            text += label_table.format_rows(rows)
-            file.write(text.encode(errors="surrogateescape"))
+            text += spreadsheet.format_rows(rows)
+            file.write(text.encode())
             bar.update(len(rows))
 
 
@@ -55,7 +53,7 @@ def _noting_faults(stream: Iterable[Predictions]) -> Iterator[Predictions]:
     count = 0
     for part in stream:
         for path, reason in part.skipped.items():
-            print(f"Skipped {path}: {reason}", file=sys.stderr)
+            print(terminal.printable(f"Skipped {path}: {reason}"), file=sys.stderr)
         if part.paths and not count and not part.calibrated:
             print(
                 "The confidence is uncalibrated: the run has no validation or "

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -13,8 +14,9 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from fullmatch_jax import files, hardware
+from fullmatch_jax import files, hardware, terminal
 from fullmatch_jax.data import images, photos
+from fullmatch_jax.data.listing import Lister
 from fullmatch_jax.errors import InputError, UnreadableImageError
 from fullmatch_jax.training import batches, devices, stored
 from fullmatch_jax.training.step import merge_variables
@@ -80,6 +82,7 @@ class Predictor:
         run.warn_if_unfinished()
         self.class_names = run.record.class_names
         self.calibrated = run.temperature is not None
+        self._recipe = run.record.reading.pixels
         self._network, self._shape = run.network, run.network.image_shape
 
         @functools.cache
@@ -103,9 +106,12 @@ class Predictor:
     def stream(self, source: photos.Images) -> Iterator[Predictions]:
         """Yields predictions a few batches at a time, in constant memory."""
         mesh, size = self._mesh, batches.batch_size(self._network, self._mesh)
-        chunks = batches.chunks(photos.list_images(source, "images"), 8 * size)
+        lister = Lister()
+        chunks = batches.chunks(photos.list_images(source, "images", lister), 8 * size)
         if not (first := next(chunks, None)):
-            raise InputError("There are no images to predict.")
+            raise InputError(
+                " ".join(["There are no images to predict.", *lister.notes])
+            )
         # A few images do not pay for a whole batch, nor for all the devices.
         if len(first) < mesh.size:
             mesh = devices.first_device(mesh)
@@ -120,10 +126,13 @@ class Predictor:
             )
             for loaded, _ in itertools.pairwise(itertools.chain(started, [iter(())])):
                 yield self._predict(list(loaded), apply)
+        for note in lister.notes:
+            print(terminal.printable(note), file=sys.stderr)
 
     def _load(self, photo: photos.Photo) -> tuple[str, np.ndarray | str]:
         try:
-            return photo.name, images.to_pixels(photo.open(self._shape[0]), self._shape)
+            image = photo.open(self._shape[0], self._recipe)
+            return photo.name, images.to_pixels(image, self._shape)
         except UnreadableImageError as error:
             return photo.name, error.reason
 

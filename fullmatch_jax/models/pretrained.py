@@ -90,7 +90,7 @@ class Pretrained:
                 files.write_whole(folder / name, (self.folder / name).read_bytes())
 
 
-def find(name: str) -> Pretrained:
+def find(name: str, always_normalize: bool = False) -> Pretrained:
     """Opens a local folder, or else a model of the Hugging Face hub."""
     folder = files.absolute_path(name)
     if not folder.is_dir():
@@ -101,6 +101,8 @@ def find(name: str) -> Pretrained:
         settings: dict[str, Any] = {}
         for path in (folder / FILES[1], folder / FILES[0]):
             settings |= json.loads(path.read_bytes()) if path.exists() else {}
+        if always_normalize:
+            settings.pop("do_normalize", None)
         return Pretrained(folder, *_describe(settings))
     except (ValueError, KeyError) as error:
         raise InputError(
@@ -119,7 +121,8 @@ def _download(name: str) -> epath.Path:
         reason = str(error).strip().splitlines()[0]
         raise InputError(
             f"The backbone {name} is no folder, and the Hugging Face hub did not "
-            f"supply it: {reason}"
+            f"supply it ({reason}). Check the name. A gated or private model needs "
+            "its terms accepted, and a token in HF_TOKEN."
         ) from error
 
 
@@ -146,4 +149,6 @@ def _describe(settings: Mapping[str, Any]) -> tuple[Any, Any, Any]:
         layer_scale=is_dino,
     )
     pixels = _NORMALIZATION[kind] | dict(settings)
+    if not settings.get("do_normalize", True):
+        return sizes, (0.0,) * 3, (1.0,) * 3
     return sizes, tuple(pixels["image_mean"]), tuple(pixels["image_std"])

@@ -11,8 +11,8 @@ import numpy as np
 import scipy.special
 from PIL import Image
 
-from fullmatch_jax import files
-from fullmatch_jax.data import images, label_table, photos
+from fullmatch_jax import files, outputs
+from fullmatch_jax.data import decoding, images, photos, spreadsheet
 from fullmatch_jax.errors import InputError
 from fullmatch_jax.inference.review import Guess, HeldOut, Review, review
 from fullmatch_jax.reporting import charts
@@ -21,7 +21,6 @@ from fullmatch_jax.training import metrics, run_folder, stored
 _THUMBNAILS, _THUMBNAIL_SIDE = 12, 96
 _MOST_CLASSES = 20
 _TAKEOVER, _NOTHING_ACCEPTED = 0.25, 0.01
-_MARK = b'<meta name="generator" content="fullmatch-jax">'
 
 
 def report(
@@ -46,8 +45,7 @@ def report(
     path = files.local_path(
         output or (folders[0] if in_run else Path()) / "report.html"
     )
-    if path.exists() and _MARK not in (path.read_bytes() or _MARK):
-        raise InputError(f"{path} exists and is no report. Choose another output.")
+    outputs.check(path)
     path.parent.mkdir(parents=True, exist_ok=True)
 
     names = [folder.name for folder in folders]
@@ -74,13 +72,10 @@ def report(
         source = _embed(charts.render(figure, "svg"), "svg+xml")
         drawn.append((figure.axes[0].get_title(), source))
         if figures:
-            files.write_whole(
-                files.absolute_path(figures) / f"{name}.pdf",
-                charts.render(figure, "pdf"),
-            )
+            place = files.local_path(figures) / f"{name}.pdf"
+            outputs.write(place, charts.render(figure, "pdf"))
     page = pages.get_template("page.html").render(runs=runs, figures=drawn)
-    with files.replacing(path) as partial:
-        partial.write_bytes(page.encode(errors="replace"))
+    outputs.write(path, page.encode(errors="replace"))
     return path
 
 
@@ -193,23 +188,23 @@ def _write_table(findings: Review, path: Path) -> str | None:
     rows = [row for row in rows if files.absolute_path(row[0]).is_file()]
     if all(row[1] for row in rows):
         return None
-    text = "path,label,guess,confidence\n" + label_table.format_rows(
+    text = "path,label,guess,confidence\n" + spreadsheet.format_rows(
         (*x, "", "")[:4] for x in rows
     )
     # Without this mark of UTF-8, Excel would garble the accents in the paths.
-    content = text.encode("utf-8-sig", errors="surrogateescape")
-    # One that differs may hold someone's labels, so the new one goes beside it.
+    content = text.encode("utf-8-sig")
+    # One that was changed holds someone's labels, so the new one goes beside it.
     for number in range(1, 10**6):
         place = path.with_stem(f"{path.stem} ({number})") if number > 1 else path
-        if not place.exists() or place.read_bytes() == content:
+        if outputs.is_replaceable(place):
             break
-    files.write_whole(files.absolute_path(place), content)
+    outputs.write(place, content)
     print(f"Wrote {place}")
     return place.name
 
 
 def _thumbnail(pixels: np.ndarray) -> str:
-    image = images.open_image(pixels, "", 0)
+    image = decoding.open_image(pixels, "", 0, decoding.TOP_8_BITS)
     image = image.resize(
         (_THUMBNAIL_SIDE,) * 2, Image.Resampling.NEAREST if len(pixels) < 48 else None
     )

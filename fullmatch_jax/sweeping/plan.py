@@ -23,6 +23,9 @@ from fullmatch_jax.training import experiment, run_folder
 
 # A resume may change these, but in a sweep they tell runs apart.
 _DISTINCT = ("dataset", "labeled_indices", "statistics")
+# A name leaves out each setting's first default. So when a default changes, add the old
+# one here: the new runs then get new names, and no old result is taken for theirs.
+_FIRST_DEFAULTS = {"statistics": "running"}
 
 
 class Cell(NamedTuple):
@@ -135,13 +138,17 @@ def _is_distinct(name: str) -> bool:
 
 def _identity(config: Config) -> dict[str, Any]:
     """Returns what makes an experiment. A setting added later changes nothing."""
+    config = experiment.with_absolute_paths(_resolved(config))
+    omitted = {name: x.default for name, x in SETTINGS.items()} | _FIRST_DEFAULTS
     return {
         name: value
-        for name, value in dataclasses.asdict(
-            experiment.with_absolute_paths(config)
-        ).items()
-        if value != SETTINGS[name].default and _is_distinct(name)
+        for name, value in dataclasses.asdict(config).items()
+        if value != omitted[name] and _is_distinct(name)
     }
+
+
+def _resolved(config: Config) -> Config:
+    return dataclasses.replace(config, statistics=config.statistics or "measured")
 
 
 def _folder_name(config: Config) -> str:

@@ -4,7 +4,7 @@ import re
 import statistics
 from typing import Literal
 
-from fullmatch_jax.data import label_table
+from fullmatch_jax.data import spreadsheet
 from fullmatch_jax.sweeping.plan import Cell, Plan, Run, runs_of
 from fullmatch_jax.training import metrics
 
@@ -101,7 +101,7 @@ def _csv(plan: Plan) -> str:
             row.append(round(statistics.mean(x), 4) if x else "")
             row.append(round(statistics.stdev(x), 4) if x[1:] else "")
         rows.append([*row, cell.paper or ""])
-    return header + label_table.format_rows(rows)
+    return header + spreadsheet.format_rows(rows)
 
 
 def _text(table: list[list[str]]) -> str:
@@ -111,9 +111,12 @@ def _text(table: list[list[str]]) -> str:
 
 
 def _markdown(table: list[list[str]]) -> str:
-    rows = [
-        [re.sub(r"[\\|*`<\[]|(?<!\w)_", r"\\\g<0>", x) for x in row] for row in table
-    ]
+    def escape(cell: str) -> str:
+        return re.sub(
+            r"[\\|*`<\[$~&]|(?<!\w)_", r"\\\g<0>", " ".join(cell.splitlines())
+        )
+
+    rows = [list(map(escape, row)) for row in table]
     rows.insert(1, ["---"] * len(rows[0]))
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import textwrap
+import time
+import zlib
 from collections.abc import Iterator
 from types import TracebackType
 from typing import Any, Self
@@ -12,6 +14,7 @@ from etils import epath
 from orbax.checkpoint import v1 as ocp
 
 from fullmatch_jax.errors import InputError
+from fullmatch_jax.training import hosts
 
 
 class Checkpoints:
@@ -42,7 +45,8 @@ class Checkpoints:
         traceback: TracebackType | None,
     ) -> None:
         """Waits for a save in progress."""
-        self._checkpointer.close()
+        with self._explaining_failed_save():
+            self._checkpointer.close()
 
     @property
     def latest_step(self) -> int | None:
@@ -50,26 +54,65 @@ class Checkpoints:
         latest = self._checkpointer.latest
         return None if latest is None else latest.step
 
+    @property
+    def steps(self) -> list[int]:
+        """Those of all the checkpoints."""
+        return [checkpoint.step for checkpoint in self._checkpointer.checkpoints]
+
+    def set_latest_aside(self, folder: epath.Path) -> epath.Path:
+        """Moves the newest checkpoint into `folder`. All hosts must call this."""
+        place = folder / f"{self.latest_step}-{int(time.time())}"
+        hosts.gather(None)  # No host may still be reading it.
+        with hosts.together():
+            if hosts.is_first():
+                folder.mkdir(exist_ok=True)
+                (self._directory / str(self.latest_step)).rename(place)
+        self._checkpointer.reload()
+        return place
+
     def save(self, step: int, state: Any) -> None:
         """Copies `state` off the devices, and writes it in the background."""
-        self._checkpointer.save_async(step, state, force=True)
+        metadata: Any = {"checksum": _checksum(state)}
+        with self._explaining_failed_save():
+            self._checkpointer.save_async(
+                step, state, force=True, custom_metadata=metadata
+            )
 
     def wait(self) -> None:
         """Returns once the last save is on disk."""
-        self._checkpointer.wait()
+        with self._explaining_failed_save():
+            self._checkpointer.wait()
 
     def restore(self, target: Any) -> Any:
         """Loads the newest checkpoint into the shapes and shardings of `target`."""
         with self._explaining_damage():
-            return self._checkpointer.load(self.latest_step, target)
+            return self._load(target)
 
     def restore_variables(self) -> dict[str, Any]:
         """Loads the newest checkpoint's averaged model alone, as NumPy arrays."""
         with self._explaining_damage():
             stored = ocp.metadata(self._directory / str(self.latest_step)).metadata
             target = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), stored)
-            state = self._checkpointer.load(self.latest_step, target)
+            state = self._load(target)
         return {"params": state["averaged_params"], "batch_stats": state["batch_stats"]}
+
+    def _load(self, target: Any) -> Any:
+        state = self._checkpointer.load(self.latest_step, target)
+        path = self._directory / str(self.latest_step)
+        saved: Any = ocp.metadata(path).custom_metadata  # Formats 1 and 2 have none.
+        if saved and saved["checksum"] != _checksum(state):
+            raise ValueError("its checksum is wrong")
+        return state
+
+    @contextlib.contextmanager
+    def _explaining_failed_save(self) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:  # As which TensorStore reports a full disk.
+            raise OSError(
+                f"Cannot save a checkpoint in {self._directory} ({error}). The earlier "
+                "ones are kept, and the same command resumes."
+            ) from error
 
     @contextlib.contextmanager
     def _explaining_damage(self) -> Iterator[None]:
@@ -84,3 +127,9 @@ class Checkpoints:
                 f"({cause}). If it is damaged, move it out of that folder to fall back "
                 "on the one before."
             ) from error
+
+
+def _checksum(state: Any) -> int:
+    """Sums the leaves' CRCs, since their order depends on how the state is loaded."""
+    leaves = jax.device_get(jax.tree.leaves(state))
+    return sum(zlib.crc32(np.asarray(leaf).tobytes()) for leaf in leaves)

@@ -42,6 +42,14 @@ def platform(mesh: Mesh) -> str:
     return mesh.devices[0].platform
 
 
+def has_bfloat16(mesh: Mesh) -> bool:
+    """Says whether bfloat16 is faster. On a GPU before Ampere it only rounds."""
+    if platform(mesh) != "gpu":
+        return platform(mesh) != "cpu"
+    capability = str(mesh.devices[0].compute_capability)
+    return capability.startswith("gfx") or float(capability) >= 8  # AMD's are names.
+
+
 def describe(mesh: Mesh) -> str:
     """Returns text such as "8 x NVIDIA H100"."""
     hosts = f" on {jax.process_count()} hosts" * (jax.process_count() > 1)

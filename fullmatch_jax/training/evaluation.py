@@ -28,6 +28,7 @@ def create_evaluator(
     mesh: Mesh,
     images_per_device: int,
     keep_decoded: bool,
+    num_threads: int | None = None,
 ) -> Callable[[Any], Scores]:
     """Returns a function of the model's variables, for all hosts to call.
 
@@ -40,7 +41,7 @@ def create_evaluator(
     num_batches = -(-largest // (mesh.size * images_per_device))
     batch_size = mesh.size * -(-largest // (mesh.size * num_batches))
     kept = {
-        name: list(_shares(split, shape, batch_size))
+        name: list(_shares(split, shape, batch_size, num_threads))
         for name, split in splits.items()
         if keep_decoded
     }
@@ -56,7 +57,7 @@ def create_evaluator(
     def evaluate(variables: Any) -> Scores:
         scores = {}
         for name, split in splits.items():
-            shares = kept.get(name) or _shares(split, shape, batch_size)
+            shares = kept.get(name) or _shares(split, shape, batch_size, num_threads)
             top1, top5, loss, *costs = totals(variables, shares, name == "val")
             prefix, total = "" if name == "test" else f"{name}_", len(split.labels)
             scores[f"{prefix}top1"] = 100 * top1 / total
@@ -83,14 +84,16 @@ def _count(
     return rows.sum(axis=1, where=real)
 
 
-def _shares(split: Split, shape: Shape, batch_size: int) -> Iterator[Share]:
+def _shares(
+    split: Split, shape: Shape, batch_size: int, num_threads: int | None
+) -> Iterator[Share]:
     """Decodes this host's share of each batch. The last is padded without labels."""
     size, count = batch_size // jax.process_count(), len(split.labels)
     for start in range(0, count, batch_size):
         first = start + jax.process_index() * size
         rows = range(count)[first : first + size]
         padding = size - len(rows)
-        images = load_images(split.images, rows, shape)
+        images = load_images(split.images, rows, shape, num_threads)
         labels = split.labels[first : first + size]
         yield (
             np.pad(images, [(0, padding), *[(0, 0)] * len(shape)]),

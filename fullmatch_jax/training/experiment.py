@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from fullmatch_jax import augment, files, methods
 from fullmatch_jax.config import PRETRAINED, Config
 from fullmatch_jax.data import sources, subset
-from fullmatch_jax.data.dataset import Dataset, fingerprint
+from fullmatch_jax.data.dataset import Dataset, Reading, fingerprint
 from fullmatch_jax.data.images import Shape
 from fullmatch_jax.data.sampling import Sampler, Views
 from fullmatch_jax.training import features
@@ -52,9 +52,11 @@ def with_absolute_paths(config: Config) -> Config:
     return dataclasses.replace(config, dataset=dataset, **paths)
 
 
-def load_data(config: Config, dataset: Dataset | None = None) -> Data:
+def load_data(
+    config: Config, dataset: Dataset | None = None, reading: Reading | None = None
+) -> Data:
     """Opens the config's dataset unless one is given, and picks the labeled subset."""
-    dataset = dataset or sources.load_dataset(config.dataset, config.data_dir)
+    dataset = dataset or sources.load_dataset(config.dataset, config.data_dir, reading)
     arguments = (dataset.train.labels, dataset.class_names, config.num_labels)
     if config.labeled_indices:
         path = files.absolute_path(config.labeled_indices)
@@ -91,7 +93,9 @@ def create_learner(
     return Learner(
         model=model.clone(projector=method.projector),
         method=method,
-        optimizer=create_optimizer(config),
+        optimizer=create_optimizer(
+            config, getattr(network.own_backbone, "layer_order", None)
+        ),
         input_shape=network.input_shape,
         average_decay=config.average_decay,
         # Flax's own batch norm keeps a running average already.

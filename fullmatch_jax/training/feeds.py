@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import importlib.util
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -37,6 +38,9 @@ def is_resident(config: Config, dataset: Dataset) -> bool:
     """Says whether the images are decoded once and kept, or streamed."""
     if config.feed != "auto" or config.freeze_backbone:
         return config.feed == "resident" or config.freeze_backbone
+    # A TPU is slow at RandAugment's scatters and gathers, so its host makes the views.
+    if jax.default_backend() == "tpu" and importlib.util.find_spec("tensorflow"):
+        return False
     count = sum(len(s.labels) for s in (dataset.train, *dataset.held_out.values()))
     shape = experiment.source_shape(config, dataset.num_channels)
     return count * math.prod(shape) <= RESIDENT_BYTES
@@ -50,7 +54,7 @@ def check_files(config: Config, dataset: Dataset) -> None:
     if config.dataset.startswith("folder:") and not is_resident(config, dataset):
         for split in (dataset.train, *dataset.held_out.values()):
             share = range(jax.process_index(), len(split.labels), jax.process_count())
-            check_images(split.images, share)
+            check_images(split.images, share, config.reader_threads)
 
 
 def create_feed(config: Config, dataset: Dataset, learner: Learner, mesh: Mesh) -> Feed:
@@ -66,7 +70,9 @@ def create_feed(config: Config, dataset: Dataset, learner: Learner, mesh: Mesh) 
         return Pool(np.int32(config.seed), train.labels, indices)
 
     if is_resident(config, dataset):
-        pixels = load_images(train.images, range(len(train.labels)), shape)
+        pixels = load_images(
+            train.images, range(len(train.labels)), shape, config.reader_threads
+        )
         step = resident_step(learner, sampler, shape, mesh)
         # Inside a loop, XLA's CPU backend runs a convolution's gradient far slower.
         looped = devices.platform(mesh) != "cpu" or config.freeze_backbone

@@ -6,9 +6,11 @@ A host is one process. With only one, nothing here opens a port or compiles anyt
 import contextlib
 import json
 import os
+import re
 import socket
+import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -36,7 +38,16 @@ def joined(
         if method is None:
             yield
             return
-        _initialize(cluster_detection_method=method)
+        on_slurm = method == "slurm"
+        if on_slurm and os.environ.get("SLURM_PROCID") == "0":
+            print(
+                f"Waiting for all {os.environ['SLURM_STEP_NUM_TASKS']} tasks of this "
+                "Slurm step to start. To run alone, unset SLURM_STEP_NUM_TASKS.",
+                file=sys.stderr,
+                flush=True,
+            )
+        gpus = slurm_gpus(os.environ) if on_slurm else None
+        _initialize(cluster_detection_method=method, local_device_ids=gpus)
     else:
         _join_at(*flags)
     try:
@@ -72,6 +83,29 @@ def detect_cluster() -> str | None:
             if cluster.is_env_present():
                 return cluster.name if cluster.get_process_count() > 1 else None
     return None
+
+
+def slurm_gpus(environment: Mapping[str, str]) -> list[int] | None:
+    """Returns this task's share of the visible GPUs, or None to leave that to JAX.
+
+    JAX would take just the one of the task's number, whatever the task was given.
+    """
+    visible = environment.get("CUDA_VISIBLE_DEVICES")
+    layout = environment.get("SLURM_STEP_TASKS_PER_NODE")  # Such as 2(x3),1.
+    if not (visible and layout) or "JAX_LOCAL_DEVICE_IDS" in environment:
+        return None
+    counts = [
+        int(count)
+        for count, repeats in re.findall(r"(\d+)(?:\(x(\d+)\))?", layout)
+        for _ in range(int(repeats or 1))
+    ]
+    num_tasks = counts[int(environment["SLURM_NODEID"])]
+    gpus = list(range(len(visible.split(","))))
+    is_bound = {"SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND"} & environment.keys()
+    if is_bound or len(gpus) < num_tasks:  # Then each task sees only its own.
+        return gpus
+    size, task = len(gpus) // num_tasks, int(environment["SLURM_LOCALID"])
+    return gpus[task * size : (task + 1) * size]
 
 
 def is_first() -> bool:

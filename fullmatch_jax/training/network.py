@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 
 from fullmatch_jax import files, models
 from fullmatch_jax.config import CUSTOM, PRETRAINED, Config
+from fullmatch_jax.data.dataset import Reading
 from fullmatch_jax.data.images import Shape
 from fullmatch_jax.errors import InputError
 from fullmatch_jax.models import pretrained
@@ -29,7 +30,9 @@ class Network:
     own_backbone: nn.Module | None = None
     source: pretrained.Pretrained | None = None
 
-    def find_source(self, folder: epath.Path, prefer_copy: bool = True) -> Self:
+    def find_source(
+        self, folder: epath.Path, reading: Reading, prefer_copy: bool = True
+    ) -> Self:
         """Finds the config's pretrained backbone, in the run `folder` if it is there.
 
         Without `prefer_copy`, a local original comes first, so that a change shows.
@@ -40,7 +43,8 @@ class Network:
         has_copy = (folder / BACKBONE / pretrained.FILES[-1]).exists()
         if has_copy and (prefer_copy or not files.absolute_path(name).is_dir()):
             name = str(folder / BACKBONE)
-        return dataclasses.replace(self, source=pretrained.find(name))
+        source = pretrained.find(name, always_normalize=reading.before_format_3)
+        return dataclasses.replace(self, source=source)
 
     @property
     def image_shape(self) -> Shape:
@@ -61,7 +65,8 @@ class Network:
         config, source = self.config, self.source
         on_cpu = mesh is not None and devices.platform(mesh) == "cpu"
         if precision == "auto":
-            precision = "float32" if on_cpu else "bfloat16"
+            is_faster = mesh is None or devices.has_bfloat16(mesh)
+            precision = "bfloat16" if is_faster else "float32"
         cpu_mesh = mesh if on_cpu and precision == "float32" else None
         layers = models.Layers(jnp.dtype(precision), config.rematerialize, cpu_mesh)
         if source is None:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,9 +10,12 @@ import jax.numpy as jnp
 import optax
 
 from fullmatch_jax.config import Config
+from fullmatch_jax.errors import InputError
 
 
-def create_optimizer(config: Config) -> optax.GradientTransformation:
+def create_optimizer(
+    config: Config, layer_order: Sequence[str] | None = None
+) -> optax.GradientTransformation:
     """Builds an optimizer whose rate follows 7/16 of a half cosine wave."""
     warmup = round(config.warmup_fraction * config.num_steps)
 
@@ -32,7 +36,8 @@ def create_optimizer(config: Config) -> optax.GradientTransformation:
     if config.layer_decay == config.backbone_rate == 1:
         return optimizer
     return optax.chain(
-        optimizer, _scale_by_depth(config.backbone_rate, config.layer_decay)
+        optimizer,
+        _scale_by_depth(config.backbone_rate, config.layer_decay, layer_order),
     )
 
 
@@ -43,8 +48,13 @@ def _decayed(params: Any) -> Any:
     )
 
 
-def _scale_by_depth(rate: float, decay: float) -> optax.GradientTransformation:
-    """Scales the backbone's updates by `rate`, and by `decay` for each block down."""
+def _scale_by_depth(
+    rate: float, decay: float, layer_order: Sequence[str] | None
+) -> optax.GradientTransformation:
+    """Scales the backbone's updates by `rate`, and by `decay` for each block down.
+
+    A user's model states its `layer_order`. This package's name their blocks in order.
+    """
 
     def scale(updates: Any, params: Any) -> Any:
         layers = updates.get("backbone", {})
@@ -52,6 +62,14 @@ def _scale_by_depth(rate: float, decay: float) -> optax.GradientTransformation:
             (name for name in layers if "block" in name),
             key=lambda name: [int(number) for number in re.findall(r"\d+", name)],
         )
+        if layer_order is not None:
+            blocks = list(layer_order)
+        is_unknown = layer_order is None and not blocks
+        if layers and decay != 1 and (is_unknown or not layers.keys() >= {*blocks}):
+            raise InputError(
+                "layer_decay needs the model's `layer_order`: a tuple of its layers' "
+                f"names from input to output, out of {', '.join(layers)}."
+            )
 
         def factor(name: str) -> float:
             if name in blocks:

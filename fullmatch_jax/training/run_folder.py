@@ -17,12 +17,14 @@ from etils import epath
 
 from fullmatch_jax import files
 from fullmatch_jax.config import SETTINGS, Config, as_config
+from fullmatch_jax.data.dataset import Reading
+from fullmatch_jax.data.decoding import TOP_8_BITS, PixelRecipe
 from fullmatch_jax.errors import InputError
 from fullmatch_jax.training import hosts
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
-RESULT, CHECKPOINTS = "result.json", "checkpoints"
+RESULT, CHECKPOINTS, DAMAGED = "result.json", "checkpoints", "damaged"
 _RECORD = "run.json"
 _LOCK = ".lock"
 _LIBRARIES = (
@@ -46,9 +48,10 @@ class Record:
     num_channels: int
     num_images: int
     fingerprints: dict[str, str]
+    reading: Reading
 
 
-def default_path(config: Config, method: str = "", num_labels: int = 0) -> str:
+def default_path(config: Config, method: str = "", num_labels: int | str = 0) -> str:
     """Returns `runs/DATASET-METHOD-LABELS-SEED`, from the config unless told."""
     dataset = config.dataset.split(":", 1)[-1]
     if not config.dataset.startswith("tfds:"):
@@ -74,14 +77,27 @@ def read_record(folder: files.PathLike) -> Record:
             raise ValueError(
                 "it was written by a newer fullmatch-jax; upgrade this one"
             )
+        if stored["format_version"] < 3:
+            stored["reading"] = {
+                "pixels": TOP_8_BITS._asdict(),
+                "before_format_3": True,
+            }
+            stored["config"].setdefault("statistics", "running")
         values = {
             field.name: stored[field.name] for field in dataclasses.fields(Record)
         }
         values["config"] = as_config(values["config"])
+        pixels = PixelRecipe(**values["reading"]["pixels"])
+        values["reading"] = Reading(**values["reading"] | {"pixels": pixels})
         values["class_names"] = tuple(values["class_names"])
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"Cannot read {path}: {error!r}") from error
     return Record(**values)
+
+
+def find_record(folder: epath.Path) -> Record | None:
+    """Reads a run folder's record, or returns None if no run has started there."""
+    return read_record(folder) if exists(folder) else None
 
 
 def check_settings(folder: epath.Path, config: Config) -> None:
@@ -161,11 +177,13 @@ def _write_record(
     for name in _LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
+    reading = record.reading._asdict() | {"pixels": record.reading.pixels._asdict()}
     # The record comes first: it marks the folder as ours if the process is killed.
     write_json(
         folder / _RECORD,
         {"format_version": FORMAT_VERSION, "versions": versions}
-        | dataclasses.asdict(record),
+        | dataclasses.asdict(record)
+        | {"reading": reading},
     )
     files.write_array(folder / "labeled_indices.npy", labeled_indices)
 

@@ -1,4 +1,4 @@
-"""Holds Ctrl-C and SIGTERM back until the run has saved."""
+"""Holds Ctrl-C, SIGTERM and SIGHUP back until the run has saved."""
 
 import contextlib
 import signal
@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from types import FrameType
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @contextlib.contextmanager
@@ -23,6 +23,12 @@ def deferred() -> Iterator[list[int]]:
         # Python lets only the main thread handle signals.
         if threading.current_thread() is threading.main_thread():
             for number in _SIGNALS:
+                # Under nohup, a hangup is to be ignored.
+                if (
+                    number == signal.SIGHUP
+                    and signal.getsignal(number) == signal.SIG_IGN
+                ):
+                    continue
                 stack.callback(signal.signal, number, signal.signal(number, note))
         yield received
 

@@ -4,6 +4,7 @@ The running ones belong to the live weights. Where those move quickly, as in a s
 at a high learning rate, they can fit the averaged weights so badly as to halve a score.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,8 @@ from fullmatch_jax.training import devices
 from fullmatch_jax.training.step import TrainState
 
 _NUM_BATCHES, _LEAST_BATCH = 4, 256
+# A large image gives many more values to each statistic, and costs as much more.
+_LARGE_SIDE, _LEAST_BATCH_OF_LARGE = 200, 16
 
 
 def create_measurer(
@@ -32,7 +35,8 @@ def create_measurer(
 
     Training never reads the statistics, so this changes nothing but the scored model.
     """
-    size = batch_size * -(-_LEAST_BATCH // batch_size)
+    least = _LEAST_BATCH_OF_LARGE if shape[0] >= _LARGE_SIDE else _LEAST_BATCH
+    size = batch_size * math.ceil(least / batch_size)
     sample = np.resize(np.random.RandomState(0).permutation(rows), (_NUM_BATCHES, size))
     own_rows = np.split(sample, jax.process_count(), axis=1)[jax.process_index()]
     batches = [

@@ -95,7 +95,7 @@ class Learner:
             optimizer_state=optimizer_state,
             method_state=method_state,
         )
-        return next_state, {"loss": loss, **metrics}
+        return next_state, jax.tree.map(jnp.mean, {"loss": loss, **metrics})
 
     def _loss(self, params: Any, state: TrainState, batch: Batch) -> tuple[Array, Any]:
         observed: list[Any] = []  # The batch statistics of each of the method's passes.

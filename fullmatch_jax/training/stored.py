@@ -53,14 +53,14 @@ class StoredRun:
 
     def load_dataset(self, own: sources.OwnDataset | None = None) -> Dataset:
         """Opens the run's data, and refuses it if it has changed."""
-        config = self.network.config
+        config, reading = self.network.config, self.record.reading
         if manifest := run_folder.read_json(self.folder / collection.MANIFEST):
             return collection.reopen(manifest)
         dataset = hosts.first_then_rest(
             lambda: (
                 sources.own_dataset(own)
                 if own is not None
-                else sources.load_dataset(config.dataset, config.data_dir)
+                else sources.load_dataset(config.dataset, config.data_dir, reading)
             )
         )
         found = self.record.fingerprints | experiment.split_fingerprints(dataset)
@@ -92,7 +92,7 @@ def open_run(
         folder,
         kept,
         record,
-        network.find_source(folder),
+        network.find_source(folder, record.reading),
         step,
         variables,
         (choice or logged).get("temperature"),
@@ -114,8 +114,8 @@ def evaluate(workdir: files.PathLike, **overrides: Any) -> dict[str, Any]:
 
     Args:
         workdir: The run folder.
-        **overrides: Settings that a resume may change, such as where the data lies.
-            A run's own `model` and `dataset` go here too, as they went to `train`.
+        **overrides: `eval_batch_size`, `reader_threads`, or for moved data `dataset`
+            or `data_dir`. A run's own `model` and `dataset` go here too.
 
     Returns:
         `step`, `top1`, `top5` and `test_loss`, and the like for a validation split.
@@ -127,6 +127,11 @@ def evaluate(workdir: files.PathLike, **overrides: Any) -> dict[str, Any]:
         else None
     )
     run = open_run(workdir, **overrides)
+    is_fit = (run.folder / collection.MANIFEST).exists()
+    acting = ["eval_batch_size", "reader_threads", "model"]
+    acting += [] if is_fit else ["dataset", "data_dir"]
+    for name in sorted(overrides.keys() - set(acting)):
+        raise InputError(f"{name} would change nothing in scoring {run.folder}.")
     network, splits = run.network, run.load_dataset(own).held_out
     if not splits:
         raise InputError(f"{run.folder} was made with no test or validation images.")
@@ -139,5 +144,6 @@ def evaluate(workdir: files.PathLike, **overrides: Any) -> dict[str, Any]:
         mesh,
         network.config.eval_batch_size,
         keep_decoded=False,
+        num_threads=network.config.reader_threads,
     )
     return {"step": run.step, **score(devices.replicate(run.variables, mesh))}

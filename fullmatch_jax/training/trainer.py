@@ -11,7 +11,7 @@ import numpy as np
 from etils import epath
 from jax.sharding import Mesh
 
-from fullmatch_jax import files
+from fullmatch_jax import files, terminal
 from fullmatch_jax.config import CUSTOM, Config, ConfigLike, as_config
 from fullmatch_jax.data import sources
 from fullmatch_jax.data.dataset import Dataset
@@ -73,6 +73,11 @@ def train(
         result = trainer.run()
         if hosts.is_first():
             run_folder.write_json(trainer.folder / run_folder.RESULT, result)
+    if result.get("accepted") == 0:
+        _say(
+            "No pseudo-label was accepted at the end, so the unlabeled images did "
+            "little. Train longer, or lower the threshold."
+        )
     if "top1" in result:
         _say(f"Top-1 accuracy after {result['step']} steps: {result['top1']:.2f}%")
     return result
@@ -89,16 +94,24 @@ class Trainer:
         method: OwnMethod | None = None,
         model: nn.Module | None = None,
     ) -> None:
-        self.config = config = experiment.with_absolute_paths(as_config(config))
+        config = experiment.with_absolute_paths(as_config(config))
         self.folder = files.absolute_path(workdir or run_folder.default_path(config))
         all_devices = devices.create_mesh()
         check_settings(self.folder, config)
+        # A stored run goes on as it began, whatever the defaults are by now.
+        before = run_folder.find_record(self.folder)
+        kind = config.statistics or (before.config.statistics if before else "measured")
+        self.config = config = dataclasses.replace(config, statistics=kind)
         self.mesh = _training_mesh(config, all_devices)
-        data = hosts.first_then_rest(lambda: experiment.load_data(config, dataset))
+        reading = before.reading if before else None
+        data = hosts.first_then_rest(
+            lambda: experiment.load_data(config, dataset, reading)
+        )
         dataset, self.labeled_indices = data
+        reading, self._notes = reading or dataset.reading, dataset.notes
         network = Network(config, len(dataset.class_names), dataset.num_channels, model)
         self.network = hosts.first_then_rest(
-            lambda: network.find_source(self.folder, prefer_copy=False)
+            lambda: network.find_source(self.folder, reading, prefer_copy=False)
         )
         source, labels = self.network.source, dataset.train.labels
         self.record = run_folder.Record(
@@ -107,6 +120,7 @@ class Trainer:
             dataset.num_channels,
             len(labels),
             data.fingerprints() | ({"backbone": source.fingerprint} if source else {}),
+            reading,
         )
         hosts.check_equal(self.record.fingerprints)
         self.learner = experiment.create_learner(
@@ -136,6 +150,7 @@ class Trainer:
                 self.mesh,
                 config.eval_batch_size,
                 keep_decoded=self._resident,
+                num_threads=config.reader_threads,
             )
         # It runs once, so optimizing it would take longer than it saves.
         quick = {"xla_backend_optimization_level": 0}
@@ -164,9 +179,9 @@ class Trainer:
                     f"{folder} holds a finished run without its checkpoints. Choose "
                     "another --workdir to train again."
                 )
-            if step:
-                _say(f"Resuming from step {step}")
             state = self._restore(checkpoints) if step else self._initialize()
+            if step := int(state.step):
+                _say(f"Resuming from step {step}")
 
             log = metrics.MetricsLog(folder, step) if hosts.is_first() else None
             if log:
@@ -223,6 +238,8 @@ class Trainer:
 
     def _describe(self) -> None:
         config, record = self.config, self.record
+        for note in self._notes:
+            _say(note)
         _say(
             f"Run folder: {self.folder}\nDevices: {devices.describe(self.mesh)}\n"
             f"Training {'a head on ' * config.freeze_backbone}{config.model} with "
@@ -243,7 +260,14 @@ class Trainer:
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
             jax.eval_shape(self.learner.init, 0),
         )
-        return checkpoints.restore(target)
+        while True:
+            try:
+                return checkpoints.restore(target)
+            except InputError:
+                if len(checkpoints.steps) < 2:
+                    raise
+                aside = checkpoints.set_latest_aside(self.folder / run_folder.DAMAGED)
+                _say(f"The latest checkpoint is damaged, and has moved to {aside}.")
 
 
 def check_settings(folder: epath.Path, config: Config) -> None:
@@ -270,7 +294,7 @@ def _training_mesh(config: Config, mesh: Mesh) -> Mesh:
 
 def _say(text: str) -> None:
     if hosts.is_first():
-        print(text, flush=True)
+        print(terminal.printable(text), flush=True)
 
 
 def _result(lines: list[dict[str, Any]]) -> dict[str, Any]:
