@@ -56,7 +56,9 @@ def test_a_broken_run_ends_bit_for_bit_like_an_unbroken_one(tiny, tmp_path):
         (signal.SIGINT, 130),
     ]:
         before = helpers.saved_steps(broken)[-1]
+        inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Even under nohup.
         process = helpers.start(settings, broken)
+        signal.signal(signal.SIGHUP, inherited)
         helpers.wait_for(lambda: helpers.saved_steps(broken)[-1] > before, process)  # noqa: B023
         process.send_signal(signal.SIGSTOP)
         with pytest.raises(InputError, match="in use"):

@@ -46,7 +46,7 @@ def test_one_device_agrees_with_four_and_with_the_stream(name, tiny, tmp_path):
     assert_close(*jax.device_get(outcomes))
 
     for feed in ("resident", "streaming"):
-        changes = {"method": name, "feed": feed, "statistics": "running"}
+        changes = {"method": name, "feed": feed}
         fullmatch_jax.train(tiny | SETTINGS | changes, tmp_path / feed)
     states = (
         helpers.saved_state(tmp_path / feed) for feed in ("resident", "streaming")

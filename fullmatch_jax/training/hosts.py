@@ -17,7 +17,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from fullmatch_jax import hardware
+from fullmatch_jax import hardware, process
 from fullmatch_jax.errors import InputError
 
 T = TypeVar("T")
@@ -191,6 +191,9 @@ def _join_at(
 def _initialize(**arguments: Any) -> None:
     # That service would swallow SIGTERM, which the training loop handles itself.
     jax.config.update("jax_enable_preemption_service", False)
+    # CPU hosts can hang at their first step if its program comes from a cache.
+    if process.asked_for_cpu() or not hardware.accelerator_extra():
+        jax.config.update("jax_enable_compilation_cache", False)
     try:
         jax.distributed.initialize(
             heartbeat_timeout_seconds=_HEARTBEAT_SECONDS, **arguments
