@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.suite import NETWORKS, Suite
 
-PARTS = (
+CPU_PARTS = (
     "overheads",
     "steps",
     "methods",
@@ -21,32 +21,34 @@ PARTS = (
     "start_up",
 )
 # What depends on the GPU, and fits a short loan of one.
-GPU_PARTS = PARTS[:2]
-COLUMNS = ("", "Ours", "USB", "Ratio", "Tuned", "Ratio", "Floor", "Peak GB")
+GPU_PARTS = ("agreement", "steps", "profile", "fast_recipe")
+PEERS = {"usb": "USB", "tuned": "Tuned", "graphed": "CUDA graph"}
 
 
 def duration(seconds):
     return f"{seconds:.3g} s" if seconds >= 1 else f"{1000 * seconds:.3g} ms"
 
 
-def cells(name, figures):
+def cells(name, figures, peers):
     """Returns a row of the table."""
     ours = figures["ours"]["seconds"]
     row = [name, duration(ours)]
-    for peer in ("usb", "tuned"):
+    for peer in peers:
         seconds = figures.get(peer, {}).get("seconds")
         row += [duration(seconds), f"{seconds / ours:.2f}"] if seconds else ["", ""]
     row.append(duration(figures["floor"]) if "floor" in figures else "")
-    peaks = (figures.get(n, {}).get("peak_bytes") for n in ("ours", "usb", "tuned"))
+    peaks = (figures.get(n, {}).get("peak_bytes") for n in ("ours", *peers))
     return [*row, " / ".join(f"{peak / 1e9:.1f}" for peak in peaks if peak)]
 
 
 def report(results):
     """Returns Markdown: the table, and then the figures that have no place in it."""
-    rows = [
-        cells(name, figures) for name, figures in results.items() if "ours" in figures
-    ]
-    lines = [f"| {' | '.join(row)} |" for row in (COLUMNS, ["---"] * 8, *rows)]
+    timed = {name: figures for name, figures in results.items() if "ours" in figures}
+    peers = [peer for peer in PEERS if any(peer in x for x in timed.values())]
+    rows = [cells(name, figures, peers) for name, figures in timed.items()]
+    titles = [title for peer in peers for title in (PEERS[peer], "Ratio")]
+    head = ["", "Ours", *titles, "Floor", "Peak GB"]
+    lines = [f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows)]
     for name, figures in results.items():
         if "ours" not in figures:
             lines.append(f"\n{name}:")
@@ -67,10 +69,15 @@ def main():
     parser.add_argument(
         "--parts",
         nargs="+",
-        choices=PARTS,
-        help="default: all; on a GPU, the first two",
+        choices=CPU_PARTS + tuple(x for x in GPU_PARTS if x not in CPU_PARTS),
+        help=f"default on a GPU: {' '.join(GPU_PARTS)}",
     )
-    parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=NETWORKS)
+    parser.add_argument(
+        "--networks", nargs="+", choices=NETWORKS, help="default on a GPU: wrn-28-2"
+    )
+    parser.add_argument(
+        "--cifar10", default="tfds:cifar10", metavar="DATASET", help="for fast_recipe"
+    )
     parser.add_argument("--turns", type=int, default=3, help="for each side of a row")
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks"))
     options = parser.parse_args()
@@ -81,9 +88,10 @@ def main():
     output = options.output.absolute()
     output.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
-        suite = Suite(Path(scratch), output, peer, options.turns, options.networks)
+        choices = options.turns, options.networks, options.cifar10
+        suite = Suite(Path(scratch), output, peer, *choices)
         results = {"hardware": suite.hardware}
-        for part in options.parts or (PARTS if suite.on_cpu else GPU_PARTS):
+        for part in options.parts or (CPU_PARTS if suite.on_cpu else GPU_PARTS):
             for name, figures in getattr(suite, part)():
                 print("Measured", name, flush=True)
                 results[name] = figures

@@ -8,8 +8,11 @@ may choose other convolution algorithms.
 
 import collections
 import math
+import os
 import re
 import sys
+import tempfile
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -24,9 +27,11 @@ from fullmatch_jax.training.network import Network
 H100 = """
 platform_name: "CUDA"
 device_description_str: "NVIDIA H100 80GB HBM3"
-dnn_version_info { major: 9 minor: 10 }
+dnn_version_info { major: 9 minor: 19 }
+runtime_version { major: 13 }
 gpu_device_info {
   cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }
+  runtime_version: "13.0.0" driver_version: "13.0.0"
   core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
   device_memory_size: 84942979072 memory_bandwidth: 3352320000000
   l2_cache_size: 52428800 shared_memory_per_core: 233472
@@ -57,7 +62,9 @@ def compile_loop(config, num_classes=10, num_images=50_000):
         ),
         (jax.eval_shape(learner.init, 0), (Pool(*tables), pixels), np.int32(1)),
     )
-    return dispatch.compile_step(dispatch.looped(step), mesh, *arguments)
+    return dispatch.compile_step(
+        dispatch.looped(step), mesh, *arguments, cuda_graph=config.cuda_graph
+    )
 
 
 def size(shapes):
@@ -80,27 +87,50 @@ def kernels_of_a_step(text):
             if kind == "while":
                 trips = re.search(r'known_trip_count":\{"n":"(\d+)', rest)
                 body = list(walk(re.search(r"body=%([^\s,]+)", rest)[1]))
-                yield from (
-                    body * int(trips[1]) if trips else [("host sync", 0, ""), *body]
-                )
-            elif kind == "conditional":
-                yield "host sync", 0, ""
+                yield from body * (int(trips[1]) if trips else 1)
             elif kind in KERNELS:
                 reads = [sizes[x] for x in re.findall(r"%([^\s,]+)", operands)]
                 kind = "convolution" if "__cudnn" in rest else "other"
+                kind = "fused layer" if "mosaic_gpu" in rest else kind
                 yield kind, sizes[name] + sum(reads), f"{name} {shapes}{rest}"
 
-    return list(walk(re.search(r"^ENTRY %(\S+)", text, re.M)[1]))
+    entry = bodies[re.search(r"^ENTRY %(\S+)", text, re.M)[1]]
+    return list(walk(re.search(r" while\(.*body=%([^\s,]+)", entry)[1]))
 
 
-if __name__ == "__main__":
+def count_host_work(thunks):
+    """Counts the CUDA graphs in XLA's list of thunks, and the loops outside them.
+
+    The host drives such a loop, and waits for the device at each test of the outer one.
+    """
+    graphs = loops = 0
+    graph_indent = None
+    for indent, kind in re.findall(r"^( *)\d+: (k\w+)", thunks, re.M):
+        if graph_indent is None or len(indent) <= graph_indent:
+            graph_indent = len(indent) if kind == "kCommandBuffer" else None
+            graphs += kind == "kCommandBuffer"
+            loops += kind == "kWhile"
+    return graphs, loops
+
+
+def main():
     name, *changes = sys.argv[1:] or ["cifar10"]
-    compiled = compile_loop(load_config(name, **dict(c.split("=") for c in changes)))
+    config = load_config(name, **dict(change.split("=") for change in changes))
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["XLA_FLAGS"] = f"--xla_dump_to={folder}"
+        compiled = compile_loop(config)
+        (thunks,) = Path(folder).glob("*jit_run*after_thunk_passes.txt")
+        graphs, loops = count_host_work(thunks.read_text())
     counts, traffic = collections.Counter(), collections.Counter()
     for kind, moved, _ in kernels_of_a_step(compiled.as_text()):
         counts[kind] += 1
         traffic[kind] += moved
     for kind, count in counts.items():
         print(f"{kind}: {count}, with {traffic[kind] / 1e9:.2f} GB in and out")
+    print(f"CUDA graphs: {graphs}. Loops that the host drives: {loops}")
     temporary = compiled.memory_analysis().temp_size_in_bytes
     print(f"Temporary memory: {temporary / 1e9:.2f} GB")
+
+
+if __name__ == "__main__":
+    main()

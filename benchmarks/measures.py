@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import fullmatch_jax
+from benchmarks.agreement import agreement
+from benchmarks.profile import profile
 from fullmatch_jax import files, models
 from fullmatch_jax.training import devices, experiment, feeds, loop, metrics
 from fullmatch_jax.training.checkpoints import Checkpoints
@@ -33,7 +35,9 @@ def hardware():
     """The device, and the best rates that it reaches in the step's precision."""
     on_cpu = jax.default_backend() == "cpu"
     dtype, side = (jnp.float32, 2048) if on_cpu else (jnp.bfloat16, 8192)
-    matrix, vector = jnp.ones((side, side), dtype), [jnp.ones(16 * side**2, dtype)]
+    # A GPU multiplies constants faster than it does real data.
+    matrix = jax.random.normal(jax.random.key(0), (side, side), dtype)
+    vector = [jnp.ones(16 * side**2, dtype)]
     increment = jax.jit(lambda x: x + 1, donate_argnums=0)
 
     def touch():
@@ -69,7 +73,7 @@ def forward_cost(model, image_size):
     return cost
 
 
-def overheads(config, steps, profile, **settings):
+def overheads(config, steps, **settings):
     """The seconds of a step with each method, of a log line and of a checkpoint."""
     config = fullmatch_jax.load_config(config, **settings)
     fullmatch_jax.tune_process(config)
@@ -89,8 +93,6 @@ def overheads(config, steps, profile, **settings):
                 start = time.perf_counter()
                 state, history = advances[method](state, steps)
                 times[method].append((time.perf_counter() - start) / steps)
-        with jax.profiler.trace(profile):
-            state, _ = advances["fullmatch"](state, min(steps, 4))
 
         folder = files.absolute_path(".")
         log = stack.enter_context(contextlib.closing(metrics.MetricsLog(folder, 0)))
@@ -121,5 +123,6 @@ def overheads(config, steps, profile, **settings):
 
 
 if __name__ == "__main__":
-    measure = {f.__name__: f for f in (hardware, forward_cost, overheads)}[sys.argv[1]]
+    measures = (hardware, forward_cost, overheads, agreement, profile)
+    measure = {f.__name__: f for f in measures}[sys.argv[1]]
     print(json.dumps(measure(**json.loads(sys.argv[2]))))

@@ -21,18 +21,20 @@ NETWORKS = {
     "resnet-50": ("imagenet", 128, 8, 224),
 }
 BACKBONES = {"facebook/dinov2-small": 168, "timm/resnet50.a1_in1k": 224}
+GPU_SETTINGS = (["cuda_graph"], ["cuda_graph", "fuse_layers"])
 NEVER = dict.fromkeys(("num_steps", "eval_every", "checkpoint_every"), 2**20)
 
 
 class Suite:
     """Runs the parts in `scratch`, against the USB that `peer_python` can import."""
 
-    def __init__(self, scratch, output, peer_python, turns, networks):
+    def __init__(self, scratch, output, peer_python, turns, networks, cifar10):
         self.scratch, self.output, self.turns = scratch, output, turns
-        self.peer_python, self.networks = peer_python, networks
+        self.peer_python, self.cifar10 = peer_python, cifar10
         self.folders = (scratch / str(number) for number in itertools.count())
         self.hardware = self.measure("hardware")
         self.on_cpu = self.hardware["platform"] == "cpu"
+        self.networks = networks or (NETWORKS if self.on_cpu else ["wrn-28-2"])
         self.has_tensorflow = importlib.util.find_spec("tensorflow") is not None
 
     def steps(self):
@@ -47,25 +49,36 @@ class Suite:
                 path, kind = data.arrays(self.scratch, side), "npz"
             shared = {"model": model, "batch_size": batch, "unlabeled_ratio": ratio}
             peer = shared | {"image_size": side, "data": path, "decoded": not streamed}
+            ours = shared | {
+                "dataset": f"{kind}:{path}",
+                "num_labels": 40,
+                "feed": "streaming" if streamed else "resident",
+                "log_every": 1 if self.on_cpu else 128,
+            }
             commands = {
-                "ours": self.trainer(
-                    config,
-                    dataset=f"{kind}:{path}",
-                    num_labels=40,
-                    feed="streaming" if streamed else "resident",
-                    log_every=1 if self.on_cpu else 16,
-                    **shared,
-                ),
+                "ours": self.trainer(config, **ours),
                 "usb": self.task("usb", "train", **peer),
                 # On a CPU, torch.compile takes minutes and gains less than the noise.
                 "tuned": self.task(
                     "usb", "train", tuned=True, compiled=not self.on_cpu, **peer
                 ),
             }
+            if not self.on_cpu:
+                arrays = data.arrays(self.scratch, side)
+                commands["graphed"] = self.task(
+                    "graphed", "train", data=arrays, **shared
+                )
             source = "JPEGs" if streamed else "decoded arrays"
             name = f"{model} step, {batch} + 2 x {batch * ratio} at {side} px, {source}"
             floor = self.floor(model, side, batch * (1 + ratio), batch * ratio)
             yield name, self.race(commands) | {"floor": floor}
+            # Each has a race of its own, so that its failure costs no other row.
+            for changes in [] if self.on_cpu else GPU_SETTINGS:
+                command = self.trainer(config, **ours, **dict.fromkeys(changes, True))
+                yield (
+                    f"{model} step, {' and '.join(changes)}",
+                    self.race({"ours": command}),
+                )
 
     def methods(self):
         """Races every method's step, on the digits' network or on a GPU CIFAR-10's."""
@@ -155,15 +168,41 @@ class Suite:
             )
 
     def overheads(self):
-        cifar = {"dataset": f"npz:{data.arrays(self.scratch, 32)}"}
-        cifar["batch_size"] = NETWORKS["wrn-28-2"][2 if self.on_cpu else 1]
         for config, steps, settings in [
-            ("cifar10", 1 if self.on_cpu else 32, cifar),
+            ("cifar10", 1 if self.on_cpu else 32, self.classic_settings()),
             ("digits", 10, {}),
         ]:
-            profile = str(self.output / f"profile-{config}")
-            options = settings | {"config": config, "steps": steps, "profile": profile}
+            options = settings | {"config": config, "steps": steps}
             yield f"{config} overheads", self.measure("overheads", **options)
+
+    def agreement(self):
+        errors = self.measure("agreement", **self.classic_settings())
+        yield "relative errors against the CPU in float32", errors
+
+    def profile(self):
+        options = {"config": "cifar10", "folder": str(self.output / "profile")}
+        options |= NEVER | self.classic_settings()
+        yield "wrn-28-2 profile", self.measure("profile", **options)
+
+    def fast_recipe(self):
+        """Trains `cifar10_fast` through the command, on the real images."""
+        run = next(self.folders)
+        command = race.trainer("cifar10_fast", run, {"dataset": self.cifar10})
+        start = time.perf_counter()
+        subprocess.run(command.arguments, env=os.environ | race.ENVIRONMENT, check=True)
+        figures = {"seconds in all": time.perf_counter() - start}
+        lines = [json.loads(line) for line in command.log.read_text().splitlines()]
+        figures["seconds of training"] = sum(
+            (line["step"] - before["step"]) / line["steps_per_second"]
+            for before, line in itertools.pairwise([{"step": 0}, *lines])
+        )
+        yield "cifar10_fast", figures | {"top1": f"{lines[-1]['top1']:.2f}"}
+
+    def classic_settings(self):
+        return {
+            "dataset": f"npz:{data.arrays(self.scratch, 32)}",
+            "batch_size": NETWORKS["wrn-28-2"][2 if self.on_cpu else 1],
+        }
 
     def floor(self, model, side, with_gradient, without):
         """The time of direct convolutions at peak rate, or of moving their results."""

@@ -117,7 +117,9 @@ class Config:
 
     # Network and optimizer.
     model: str = _setting(
-        "wrn-28-2", "wrn-DEPTH-WIDTH, resnet-DEPTH, or pretrained:HUB_NAME_OR_FOLDER"
+        "wrn-28-2",
+        "wrn-DEPTH-WIDTH, resnet-DEPTH, shallow-WIDTH-WIDTH-WIDTH, or "
+        "pretrained:HUB_NAME_OR_FOLDER",
     )
     freeze_backbone: bool = _setting(
         False, "train only a head, on a pretrained model's cached features"
@@ -137,8 +139,14 @@ class Config:
     num_steps: int = _setting(2**20, "the length of the run", low=1)
     batch_size: int = _setting(64, "labeled images per step, over all devices", low=1)
     unlabeled_ratio: int = _setting(7, "unlabeled images per labeled one", low=1)
-    optimizer: Literal["sgd", "adamw"] = _setting("sgd", "sgd is Nesterov's")
-    learning_rate: float = _setting(0.03, "at the start of the cosine schedule")
+    optimizer: Literal["sgd", "adamw", "muon"] = _setting(
+        "sgd", "sgd is Nesterov's; muon leaves all but the hidden kernels to Adam"
+    )
+    learning_rate: float = _setting(0.03, "at the peak of the schedule")
+    adam_learning_rate: float = _setting(0.01, "likewise, for what muon leaves to Adam")
+    schedule: Literal["cosine", "linear"] = _setting(
+        "cosine", "FixMatch's cosine ends at a fifth of the rate, and linear at 0"
+    )
     warmup_fraction: float = _setting(
         0.0, "the share of the run in which the rate rises from 0", high=0.9
     )
@@ -146,8 +154,8 @@ class Config:
     layer_decay: float = _setting(
         1.0, "scales the rate once for each block from the head down", high=1
     )
-    momentum: float = _setting(0.9, "SGD's momentum, or Adam's first decay", high=1)
-    weight_decay: float = _setting(5e-4, "of the kernels; decoupled in AdamW")
+    momentum: float = _setting(0.9, "of SGD or Muon, or AdamW's first decay", high=1)
+    weight_decay: float = _setting(5e-4, "of the kernels; decoupled except in SGD")
     average_decay: float = _setting(0.999, "of the averaged weights", high=1)
     batch_norm_decay: float = _setting(0.999, "of batch norm's statistics", high=1)
     statistics: Literal["running", "measured"] | None = _setting(
@@ -169,6 +177,14 @@ class Config:
     )
     rematerialize: bool = _setting(
         False, "save memory by computing activations twice", may_change=True
+    )
+    cuda_graph: bool = _setting(
+        False, "untried on hardware: run steps as one CUDA graph", may_change=True
+    )
+    fuse_layers: bool = _setting(
+        False,
+        "untried on hardware: a Pallas kernel for WRN-28-2's layers on one Hopper GPU",
+        may_change=True,
     )
 
     # Bookkeeping.

@@ -1,9 +1,11 @@
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
 
 from fullmatch_jax import models
 from fullmatch_jax.errors import InputError
+from fullmatch_jax.models import shallow
 
 
 def classifier(name, num_classes=10, dtype="float32"):
@@ -51,7 +53,16 @@ def test_every_parameter_has_a_gradient_and_bfloat16_stays_close():
     assert 0 < np.abs(logits - exact).max() < 0.05
 
 
-@pytest.mark.parametrize("name", ["wrn-27-2", "wrn-4-1", "wrn-28-0", "vgg"])
+@pytest.mark.parametrize(
+    "name", ["wrn-27-2", "wrn-4-1", "wrn-28-0", "shallow-0", "vgg"]
+)
 def test_refuses_unknown_models(name):
     with pytest.raises(InputError, match="Unknown model"):
         models.create_backbone(name, models.Layers())
+
+
+@pytest.mark.parametrize("size", [(8, 8), (7, 4), (1, 1)])
+def test_the_shallow_networks_pooling_is_flaxs(size):
+    x = np.random.default_rng(0).normal(size=(2, *size, 3)).astype(np.float32)
+    expected = nn.max_pool(x, (2, 2), (2, 2), "SAME")
+    np.testing.assert_array_equal(shallow._max_pool(x), expected)

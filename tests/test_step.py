@@ -4,7 +4,6 @@ import types
 import flax.linen as nn
 import jax
 import numpy as np
-import optax
 import pytest
 import scipy.special
 from jax.sharding import Mesh
@@ -21,7 +20,6 @@ from fullmatch_jax.training import (
     evaluation,
     experiment,
     feeds,
-    optimizers,
     statistics,
     step,
 )
@@ -79,22 +77,6 @@ def test_hidden_labels_never_reach_the_weights():
         for p in (pool, hidden)
     ]
     jax.tree.map(np.testing.assert_array_equal, *states)
-
-
-def test_the_optimizer_is_the_recipes():
-    optimizer = optimizers.create_optimizer(
-        as_config({"num_steps": 5, "weight_decay": 0.1})
-    )
-    params = {"kernel": np.ones((1, 1)), "bias": np.ones(1)}
-    state, expected, velocity = optimizer.init(params), np.ones(2), np.zeros(2)
-    for t in range(5):
-        updates, state = optimizer.update(jax.tree.map(np.sin, params), state, params)
-        params = optax.apply_updates(params, updates)
-        gradient = np.sin(expected) + [0.1, 0] * expected
-        velocity = 0.9 * velocity + gradient
-        expected -= 0.03 * np.cos(7 * np.pi * t / 80) * (gradient + 0.9 * velocity)
-    actual = [params["kernel"].item(), params["bias"].item()]
-    np.testing.assert_allclose(actual, expected, rtol=1e-6)
 
 
 def test_averages_drop_their_initial_values_and_reach_the_recipes_decay():

@@ -11,6 +11,7 @@ from jax import Array
 from fullmatch_jax.errors import InputError
 from fullmatch_jax.models.layers import Layers, unit_length
 from fullmatch_jax.models.resnet import SIZES, ResNet
+from fullmatch_jax.models.shallow import ShallowNet
 from fullmatch_jax.models.wide_resnet import WideResNet
 
 # The length to which a frozen backbone's features are scaled, so that one learning
@@ -72,7 +73,10 @@ def create_backbone(name: str, layers: Layers) -> nn.Module:
             return WideResNet(widths, (2, 2, 2, 2), 4, layers)
         if depth % 6 == 4 and depth > 4 and widths[0]:
             return WideResNet(widths[:3], (1, 2, 2), depth // 6, layers)
+    if re.fullmatch(r"shallow(-[1-9]\d*)+", name):
+        return ShallowNet(tuple(map(int, name.split("-")[1:])), layers)
     raise InputError(
         f"Unknown model {name!r}. Use pretrained:NAME, resnet-18, -34, -50, -101 or "
-        "-152, or wrn-DEPTH-WIDTH with a depth of 37 or of 10, 16, 22, 28 and so on."
+        "-152, shallow-WIDTH-WIDTH-WIDTH, or wrn-DEPTH-WIDTH with a depth of 37 or of "
+        "10, 16, 22, 28 and so on."
     )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import TypeVar
 
 import flax.linen as nn
@@ -11,8 +12,11 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from fullmatch_jax.cpu.convolution import convolve
+from fullmatch_jax.gpu.convolution import Fused, fused_layer
 
 Block = TypeVar("Block", bound=nn.Module)
+
+_HE_NORMAL = nn.initializers.variance_scaling(2, "fan_out", "normal")
 
 
 def unit_length(x: Array) -> Array:
@@ -29,21 +33,45 @@ class BatchNorm(nn.Module):
     train: bool
     epsilon: float
 
-    @nn.compact
     def __call__(self, x: Array) -> Array:
+        wide = x.astype(jnp.float32)
+        factor, offset = self.coefficients(wide)
+        return (wide * factor + offset).astype(x.dtype)
+
+    @nn.compact
+    def coefficients(self, x: Array, sums: Array | None = None) -> tuple[Array, Array]:
+        """Returns the `[channels]` factor and offset that normalize `x`.
+
+        `sums` are those of `x` and of its square for each channel, if they are known.
+        """
         shape = x.shape[-1:]
         mean = self.variable("batch_stats", "mean", jnp.zeros, shape)
         variance = self.variable("batch_stats", "var", jnp.ones, shape)
         scale = self.param("scale", nn.initializers.ones, shape)
         bias = self.param("bias", nn.initializers.zeros, shape)
-        wide = x.astype(jnp.float32)
         if self.train:
-            axes = tuple(range(x.ndim - 1))
-            mean.value = wide.mean(axes)
-            variance.value = nn.relu(jnp.square(wide).mean(axes) - mean.value**2)
+            if sums is None:
+                wide, axes = x.astype(jnp.float32), tuple(range(x.ndim - 1))
+                mean.value, mean_square = wide.mean(axes), jnp.square(wide).mean(axes)
+            else:
+                mean.value, mean_square = sums / math.prod(x.shape[:-1])
+            variance.value = nn.relu(mean_square - mean.value**2)
         # With the mean folded into the offset, the gradient needs no centered copy.
         factor = scale * lax.rsqrt(variance.value + self.epsilon)
-        return (wide * factor + (bias - mean.value * factor)).astype(x.dtype)
+        return factor, bias - mean.value * factor
+
+
+class FusedConvolution(nn.Module):
+    """`gpu.convolution.fused_layer`, with a plain 3x3 convolution's parameters."""
+
+    slope: float
+
+    @nn.compact
+    def __call__(
+        self, x: Array, factor: Array, offset: Array, residual: Array | None = None
+    ) -> Fused:
+        kernel = self.param("kernel", _HE_NORMAL, (3, 3, x.shape[-1], x.shape[-1]))
+        return fused_layer(self.slope, x, factor, offset, kernel, residual)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,11 +84,13 @@ class Layers:
             computes the rest again.
         cpu_mesh: The CPU devices over which batches are split, to use this
             package's convolutions there. None leaves the convolutions to XLA.
+        fuse: Whether to use this package's GPU kernel for the layers that it fits.
     """
 
     dtype: DTypeLike = jnp.float32
     rematerialize: bool = False
     cpu_mesh: Mesh | None = None
+    fuse: bool = False
 
     def convolution(
         self, width: int, kernel_size: int, stride: int = 1, *, name: str
@@ -73,7 +103,7 @@ class Layers:
             stride,
             padding=kernel_size // 2,  # At stride 2, "SAME" would pad one side only.
             use_bias=False,
-            kernel_init=nn.initializers.variance_scaling(2, "fan_out", "normal"),
+            kernel_init=_HE_NORMAL,
             dtype=self.dtype,
             conv_general_dilated=on_cpu,
             name=name,

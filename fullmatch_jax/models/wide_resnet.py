@@ -7,13 +7,19 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from fullmatch_jax.models.layers import BatchNorm, Layers
+from fullmatch_jax.gpu import convolution as gpu_convolution
+from fullmatch_jax.models.layers import BatchNorm, FusedConvolution, Layers
 
-_activation = functools.partial(nn.leaky_relu, negative_slope=0.1)
+_SLOPE = 0.1
+_activation = functools.partial(nn.leaky_relu, negative_slope=_SLOPE)
 
 
 class Block(nn.Module):
-    """Two 3x3 convolutions beside a shortcut."""
+    """Two 3x3 convolutions beside a shortcut.
+
+    It takes and returns images with their `BatchNorm` sums, which only a fused layer
+    gives. Otherwise those are None.
+    """
 
     width: int
     stride: int
@@ -22,20 +28,31 @@ class Block(nn.Module):
     layers: Layers
 
     @nn.compact
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Array, sums: Array | None) -> tuple[Array, Array | None]:
         conv = functools.partial(self.layers.convolution, self.width)
-        norm = functools.partial(BatchNorm, self.train, 1e-3)
-        projects = x.shape[-1] != self.width or self.stride != 1
+        norm1, norm2 = (BatchNorm(self.train, 1e-3, name=f"norm{i}") for i in (1, 2))
 
-        # At the start of a later stage the ports compute this and throw it away.
-        # Leaving it out gives their function without their unused parameters.
-        y = x
-        if self.follows_stem or not projects:
-            y = _activation(norm(name="norm1")(x))
-        shortcut = conv(1, self.stride, name="shortcut")(y) if projects else x
-        y = conv(3, self.stride, name="conv1")(y)
-        y = _activation(norm(name="norm2")(y))
-        return shortcut + conv(3, name="conv2")(y)
+        def fuses(x: Array) -> bool:
+            return self.layers.fuse and gpu_convolution.fits(x.shape, x.dtype)
+
+        if x.shape[-1] != self.width or self.stride != 1:
+            # At the start of a later stage the ports compute this and throw it away.
+            # Leaving it out gives their function without their unused parameters.
+            if self.follows_stem:
+                x = _activation(norm1(x))
+            shortcut = conv(1, self.stride, name="shortcut")(x)
+            y, sums = conv(3, self.stride, name="conv1")(x), None
+        elif fuses(x):
+            first = FusedConvolution(_SLOPE, name="conv1")
+            y, sums, shortcut = first(x, *norm1.coefficients(x, sums))
+        else:
+            y, shortcut = conv(3, name="conv1")(_activation(norm1(x))), x
+
+        if fuses(y):
+            second = FusedConvolution(_SLOPE, name="conv2")
+            y, sums, _ = second(y, *norm2.coefficients(y, sums), shortcut)
+            return y, sums
+        return shortcut + conv(3, name="conv2")(_activation(norm2(y))), None
 
 
 class WideResNet(nn.Module):
@@ -49,18 +66,18 @@ class WideResNet(nn.Module):
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
         block = self.layers.block(Block)
-        x = self.layers.convolution(16, 3, name="stem")(x)
+        x, sums = self.layers.convolution(16, 3, name="stem")(x), None
         for i, (width, stride) in enumerate(
             zip(self.widths, self.strides, strict=True)
         ):
             for j in range(self.blocks_per_stage):
-                x = block(
+                x, sums = block(
                     width,
                     stride=stride if j == 0 else 1,
                     follows_stem=i == j == 0,
                     train=train,
                     layers=self.layers,
                     name=f"stage{i + 1}_block{j + 1}",
-                )(x)
+                )(x, sums)
         x = _activation(BatchNorm(train, 1e-3, name="norm")(x))
         return x.mean(axis=(1, 2), dtype=jnp.float32)

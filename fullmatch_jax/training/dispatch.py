@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.sharding import Mesh
 
 from fullmatch_jax.cpu import memory
+from fullmatch_jax.gpu.runtime import ONE_CUDA_GRAPH
 from fullmatch_jax.methods.interface import Metrics
 from fullmatch_jax.training import devices
 from fullmatch_jax.training.step import TrainState
@@ -34,9 +35,14 @@ def repeatedly(step: Step, mesh: Mesh) -> Callable[[TrainState, Any], Advance]:
     return start
 
 
-def compile_step(step: Callable[..., Outcome], mesh: Mesh, *arguments: Any) -> Any:
+def compile_step(
+    step: Callable[..., Outcome], mesh: Mesh, *arguments: Any, cuda_graph: bool = False
+) -> Any:
     """Compiles a step so that the next state takes the memory of the last."""
-    compiled = devices.jit(step, mesh, donate_argnums=0).lower(*arguments).compile()
+    options: dict[str, Any] = {"donate_argnums": 0}
+    if cuda_graph and devices.platform(mesh) == "gpu":
+        options["compiler_options"] = ONE_CUDA_GRAPH
+    compiled = devices.jit(step, mesh, **options).lower(*arguments).compile()
     memory.release_free_memory()
     return compiled
 
@@ -54,12 +60,16 @@ def step_by_step(step: Step, inputs: Iterator[Any]) -> Advance:
     return advance
 
 
-def in_one_dispatch(step: Step, mesh: Mesh) -> Callable[[TrainState, Any], Advance]:
+def in_one_dispatch(
+    step: Step, mesh: Mesh, cuda_graph: bool = False
+) -> Callable[[TrainState, Any], Advance]:
     """Is like `repeatedly`, but with a loop that needs the host once for many steps."""
     loop = looped(step)
 
     def start(state: TrainState, data: Any) -> Advance:
-        program = compile_step(loop, mesh, state, data, MAX_STEPS)
+        program = compile_step(
+            loop, mesh, state, data, MAX_STEPS, cuda_graph=cuda_graph
+        )
 
         def advance(state: TrainState, count: int) -> Outcome:
             state, history = program(state, data, count)

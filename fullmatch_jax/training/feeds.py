@@ -75,8 +75,11 @@ def create_feed(config: Config, dataset: Dataset, learner: Learner, mesh: Mesh) 
         )
         step = resident_step(learner, sampler, shape, mesh)
         # Inside a loop, XLA's CPU backend runs a convolution's gradient far slower.
-        looped = devices.platform(mesh) != "cpu" or config.freeze_backbone
-        return _resident_feed(step, mesh, pool, pixels, looped)
+        if devices.platform(mesh) == "cpu" and not config.freeze_backbone:
+            run = dispatch.repeatedly(step, mesh)
+        else:
+            run = dispatch.in_one_dispatch(step, mesh, config.cuda_graph)
+        return _resident_feed(run, mesh, pool, pixels)
 
     tensorflow.import_tensorflow("The streaming feed")
     try:
@@ -104,7 +107,9 @@ def create_feed(config: Config, dataset: Dataset, learner: Learner, mesh: Mesh) 
         with contextlib.closing(shares):
             batches = _one_ahead(devices.shard(share, mesh) for share in shares)
             first = next(batches)
-            compiled = dispatch.compile_step(step, mesh, state, first)
+            compiled = dispatch.compile_step(
+                step, mesh, state, first, cuda_graph=config.cuda_graph
+            )
             yield dispatch.step_by_step(compiled, itertools.chain([first], batches))
 
     return feed
@@ -131,14 +136,12 @@ def augmenting_step(
 
 
 def _resident_feed(
-    step: dispatch.Step,
+    run: Callable[[TrainState, Any], dispatch.Advance],
     mesh: Mesh,
     pool: Callable[[np.ndarray], Pool],
     pixels: np.ndarray,
-    looped: bool,
 ) -> Feed:
     rows = devices.replicate(pixels.reshape(len(pixels), -1), mesh)
-    run = (dispatch.in_one_dispatch if looped else dispatch.repeatedly)(step, mesh)
 
     def feed(state: TrainState, labeled: np.ndarray) -> Any:
         data = devices.replicate(pool(labeled), mesh), rows

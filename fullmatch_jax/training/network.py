@@ -13,6 +13,7 @@ from fullmatch_jax.config import CUSTOM, PRETRAINED, Config
 from fullmatch_jax.data.dataset import Reading
 from fullmatch_jax.data.images import Shape
 from fullmatch_jax.errors import InputError
+from fullmatch_jax.gpu.convolution import runs_on
 from fullmatch_jax.models import pretrained
 from fullmatch_jax.training import devices
 
@@ -68,7 +69,10 @@ class Network:
             is_faster = mesh is None or devices.has_bfloat16(mesh)
             precision = "bfloat16" if is_faster else "float32"
         cpu_mesh = mesh if on_cpu and precision == "float32" else None
-        layers = models.Layers(jnp.dtype(precision), config.rematerialize, cpu_mesh)
+        fuse = config.fuse_layers and mesh is not None and runs_on(mesh)
+        layers = models.Layers(
+            jnp.dtype(precision), config.rematerialize, cpu_mesh, fuse
+        )
         if source is None:
             if config.model == CUSTOM and not self.own_backbone:
                 raise InputError(

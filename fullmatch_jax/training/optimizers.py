@@ -1,4 +1,4 @@
-"""The optimizers: FixMatch's SGD, and AdamW with layer decay for fine-tuning."""
+"""The optimizers: FixMatch's SGD, AdamW for fine-tuning, and Muon for short runs."""
 
 import math
 import re
@@ -12,19 +12,25 @@ import optax
 from fullmatch_jax.config import Config
 from fullmatch_jax.errors import InputError
 
+# As in the CIFAR-10 speed records. Each costs three products for every kernel.
+_NEWTON_SCHULZ_STEPS = 3
+
 
 def create_optimizer(
     config: Config, layer_order: Sequence[str] | None = None
 ) -> optax.GradientTransformation:
-    """Builds an optimizer whose rate follows 7/16 of a half cosine wave."""
-    warmup = round(config.warmup_fraction * config.num_steps)
-
-    def schedule(step: Any) -> jax.Array:
-        angle = 7 / 16 * math.pi * (step - warmup) / max(config.num_steps - warmup, 1)
-        rising = step / max(warmup, 1)
-        return config.learning_rate * jnp.where(step < warmup, rising, jnp.cos(angle))
-
-    if config.optimizer == "adamw":
+    """Builds the config's optimizer, with its schedule."""
+    schedule = _create_schedule(config, config.learning_rate)
+    if config.optimizer == "muon":
+        optimizer = optax.contrib.muon(
+            schedule,
+            ns_steps=_NEWTON_SCHULZ_STEPS,
+            beta=config.momentum,
+            weight_decay=config.weight_decay,
+            adam_learning_rate=_create_schedule(config, config.adam_learning_rate),
+            muon_weight_dimension_numbers=_hidden_kernels,
+        )
+    elif config.optimizer == "adamw":
         optimizer = optax.adamw(
             schedule, config.momentum, weight_decay=config.weight_decay, mask=_decayed
         )
@@ -39,6 +45,33 @@ def create_optimizer(
         optimizer,
         _scale_by_depth(config.backbone_rate, config.layer_decay, layer_order),
     )
+
+
+def _create_schedule(config: Config, peak: float) -> optax.Schedule:
+    """Rises from 0, then follows 7/16 of a half cosine wave or a line down to 0."""
+    warmup = round(config.warmup_fraction * config.num_steps)
+    length = max(config.num_steps - warmup, 1)
+
+    def schedule(step: Any) -> jax.Array:
+        if config.schedule == "linear":
+            falling = 1 - (step - warmup) / length
+        else:
+            falling = jnp.cos(7 / 16 * math.pi * (step - warmup) / length)
+        return peak * jnp.where(step < warmup, step / max(warmup, 1), falling)
+
+    return schedule
+
+
+def _hidden_kernels(params: Any) -> Any:
+    """Tells Muon how to read each kernel as a matrix, but for the stem's and head's."""
+
+    def axes(path: Any, x: jax.Array) -> Any:
+        names = [part.key for part in path]
+        if names[-1] != "kernel" or "stem" in names or names[0] == "head":
+            return None
+        return optax.contrib.MuonDimensionNumbers(tuple(range(x.ndim - 1)), x.ndim - 1)
+
+    return jax.tree.map_with_path(axes, params)
 
 
 def _decayed(params: Any) -> Any:
