@@ -126,9 +126,13 @@ def assert_same_state(actual, expected, tolerance=0):
         # Momentum reaches the weights only times the learning rate.
         limit = tolerance / 0.03 if name.startswith("optimizer") else tolerance
         # Measured statistics sum the errors of many weights.
-        limit *= 10 if name.startswith("batch_stats") else 1
+        slack = 10 if name.startswith("batch_stats") else 1
         np.testing.assert_allclose(
-            actual[name], expected[name], rtol=tolerance, atol=limit, err_msg=name
+            actual[name],
+            expected[name],
+            rtol=slack * tolerance,
+            atol=slack * limit,
+            err_msg=name,
         )
 
 

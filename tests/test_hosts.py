@@ -103,7 +103,9 @@ def test_a_signal_to_one_host_saves_and_a_dead_host_ends_the_job(
     wait_for_a_line(run, job[0])
     job[1].kill()
     output, _ = job[0].communicate(timeout=200)
-    assert job[0].returncode and "error: This host failed, or lost another" in output
+    # The first if a collective fails, and the second if one waits out the heartbeat.
+    messages = ("error: This host failed, or lost another", "another task died")
+    assert job[0].returncode and any(message in output for message in messages)
     assert helpers.saved_steps(run) == [step]
 
 
