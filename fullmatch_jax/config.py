@@ -10,13 +10,15 @@ import runpy
 import traceback
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Final, Literal, get_args, get_origin
 
 from fullmatch_jax.errors import InputError
 
 PRETRAINED = "pretrained:"
 # What a run records in place of a method, a model or a dataset that Python passed.
 CUSTOM = "custom"
+# What `statistics=None` means in a new run.
+NEW_STATISTICS: Final = "measured"
 SWITCHES = ("alignment", "anl", "eml")
 MethodName = Literal[
     "supervised",

@@ -32,7 +32,7 @@ def tune_process(config: ConfigLike | None = None) -> None:
             jax.config.update("jax_compilation_cache_dir", str(folder))
             jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-    if not asked_for_cpu() and hardware.accelerator_extra():
+    if expects_accelerator():
         return
     if config is None or (config := as_config(config)).freeze_backbone:
         runtime.split_into_devices()
@@ -40,6 +40,11 @@ def tune_process(config: ConfigLike | None = None) -> None:
         views = 0 if config.method == "supervised" else 2 * config.unlabeled_ratio
         pixels = config.batch_size * (1 + views) * config.image_size**2
         runtime.split_into_devices(config.batch_size, pixels)
+
+
+def expects_accelerator() -> bool:
+    """Says whether the machine has one that JAX may use, without starting JAX."""
+    return not asked_for_cpu() and bool(hardware.accelerator_extra())
 
 
 def asked_for_cpu() -> bool:

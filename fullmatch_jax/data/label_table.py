@@ -185,12 +185,13 @@ def _path_column(table: _Table, name: str | None, locator: Locator) -> int:
 
 def _split_column(table: _Table, paths: int, label_name: str | None) -> int | None:
     for column, title in enumerate(table.header):
-        if column != paths and title != label_name:
-            names_splits = any(map(split_of, table.values(column)))
-            if _SPLIT_COLUMN.fullmatch(title) or (
-                names_splits and _MAYBE_SPLIT_COLUMN.fullmatch(title)
-            ):
-                return column
+        if column == paths or title == label_name:
+            continue
+        if _SPLIT_COLUMN.fullmatch(title) or (
+            _MAYBE_SPLIT_COLUMN.fullmatch(title)
+            and any(map(split_of, table.values(column)))
+        ):
+            return column
     return None
 
 

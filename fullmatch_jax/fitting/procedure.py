@@ -189,13 +189,15 @@ def _collect(
     workdir: files.PathLike | None,
 ) -> tuple[collection.Collection, files.PathLike]:
     """Decodes the photos, as the run in `workdir` did if there is one."""
-    if not workdir:
-        rows = collection.collect(listed, config.image_size).manifest["splits"]["train"]
+    found = None
+    if not workdir:  # The default's name counts the labels that are left.
+        found = collection.collect(listed, config.image_size)
+        rows = found.manifest["splits"]["train"]
         num_labeled = sum(label != UNLABELED for _, _, label in rows)
         workdir = run_folder.default_path(config, "fit", num_labeled)
-    record = run_folder.find_record(files.absolute_path(workdir))
-    recipe = record.reading.pixels if record else None
-    return collection.collect(listed, config.image_size, recipe), workdir
+    if record := run_folder.find_record(files.absolute_path(workdir)):
+        found = collection.collect(listed, config.image_size, record.reading.pixels)
+    return found or collection.collect(listed, config.image_size), workdir
 
 
 def _train(

@@ -11,6 +11,7 @@ from etils import epath
 
 from fullmatch_jax import files
 from fullmatch_jax.config import (
+    NEW_STATISTICS,
     SETTINGS,
     Config,
     as_config,
@@ -138,17 +139,16 @@ def _is_distinct(name: str) -> bool:
 
 def _identity(config: Config) -> dict[str, Any]:
     """Returns what makes an experiment. A setting added later changes nothing."""
-    config = experiment.with_absolute_paths(_resolved(config))
+    config = dataclasses.replace(
+        experiment.with_absolute_paths(config),
+        statistics=config.statistics or NEW_STATISTICS,
+    )
     omitted = {name: x.default for name, x in SETTINGS.items()} | _FIRST_DEFAULTS
     return {
         name: value
         for name, value in dataclasses.asdict(config).items()
         if value != omitted[name] and _is_distinct(name)
     }
-
-
-def _resolved(config: Config) -> Config:
-    return dataclasses.replace(config, statistics=config.statistics or "measured")
 
 
 def _folder_name(config: Config) -> str:

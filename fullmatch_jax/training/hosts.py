@@ -192,7 +192,7 @@ def _initialize(**arguments: Any) -> None:
     # That service would swallow SIGTERM, which the training loop handles itself.
     jax.config.update("jax_enable_preemption_service", False)
     # CPU hosts can hang at their first step if its program comes from a cache.
-    if process.asked_for_cpu() or not hardware.accelerator_extra():
+    if not process.expects_accelerator():
         jax.config.update("jax_enable_compilation_cache", False)
     try:
         jax.distributed.initialize(

@@ -12,7 +12,7 @@ from etils import epath
 from jax.sharding import Mesh
 
 from fullmatch_jax import files, terminal
-from fullmatch_jax.config import CUSTOM, Config, ConfigLike, as_config
+from fullmatch_jax.config import CUSTOM, NEW_STATISTICS, Config, ConfigLike, as_config
 from fullmatch_jax.data import sources
 from fullmatch_jax.data.dataset import Dataset
 from fullmatch_jax.errors import InputError
@@ -100,7 +100,8 @@ class Trainer:
         check_settings(self.folder, config)
         # A stored run goes on as it began, whatever the defaults are by now.
         before = run_folder.find_record(self.folder)
-        kind = config.statistics or (before.config.statistics if before else "measured")
+        default = before.config.statistics if before else NEW_STATISTICS
+        kind = config.statistics or default
         self.config = config = dataclasses.replace(config, statistics=kind)
         self.mesh = _training_mesh(config, all_devices)
         reading = before.reading if before else None
