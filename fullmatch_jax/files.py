@@ -50,6 +50,8 @@ def absolute_path(path: PathLike, start: PathLike = "") -> epath.Path:
         fsspec.get_filesystem_class("gs")
     except ImportError as error:
         raise InputError(f"Cannot open {path}: {error}") from error
+    # TensorStore and other hosts write there too, so a kept listing would go stale.
+    fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
     return epath.Path(path)
 
 
@@ -94,6 +96,16 @@ def open_binary(path: str) -> IO[bytes]:
 def stamp(path: str) -> str:
     """Returns text that changes when a file is rewritten, replaced or renamed."""
     return _system(path).ukey(path)
+
+
+def move(source: epath.Path, target: epath.Path) -> None:
+    """Moves a folder. A bucket has no way to do that at once, so it copies first."""
+    if in_bucket(source):
+        _system(str(source)).copy(str(source), str(target), recursive=True)
+        source.rmtree()
+    else:
+        target.parent.mkdir(exist_ok=True)
+        source.rename(target)
 
 
 def write_whole(path: epath.Path, content: bytes) -> None:

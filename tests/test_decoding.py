@@ -59,10 +59,28 @@ def test_float_signed_and_offset_values_have_full_contrast(values):
     np.testing.assert_array_equal(decode(encode(values, "TIFF")), RAMP)
 
 
-def test_twelve_bit_color_has_full_contrast():
-    values = (NOISE.astype(np.uint16) << 4).astype(">u2")
-    rows = b"".join(b"\0" + row.tobytes() for row in values)
-    np.testing.assert_array_equal(decode(png(64, 64, 16, 2, rows)), NOISE)
+def deep_files(values):
+    """Returns 16-bit files of which Pillow keeps only 8, and their channels."""
+    values = values.astype(">u2")
+    with_alpha = np.dstack([values[..., 0], np.full((64, 64), 65535)]).astype(">u2")
+    color, grey = (
+        png(64, 64, 16, kind, b"".join(b"\0" + row.tobytes() for row in rows))
+        for kind, rows in ((2, values), (4, with_alpha))
+    )
+    portable = b"P6 64 64 65535\n" + values.tobytes()
+    return [(color, [0, 1, 2]), (grey, [0, 0, 0]), (portable, [0, 1, 2])]
+
+
+@pytest.mark.parametrize(
+    ("content", "channels"),
+    deep_files(NOISE.astype(np.uint16) << 4),
+    ids=["color PNG", "PNG with alpha", "color PPM"],
+)
+def test_twelve_bits_in_several_channels_have_full_contrast(content, channels):
+    np.testing.assert_array_equal(decode(content), NOISE[..., channels])
+    earlier = decoding.open_image(content, "x", 64, decoding.TOP_8_BITS)
+    pillows = Image.open(io.BytesIO(content)).convert("RGB")
+    np.testing.assert_array_equal(earlier, pillows)
 
 
 def test_a_dark_image_stays_darker_than_the_others():

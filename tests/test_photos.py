@@ -206,6 +206,12 @@ def test_a_class_may_have_a_splits_word_in_its_name(train, names):
     assert set(content(read(train))[0]) == {*names, *NAMES[len(names) :]}
 
 
+def test_a_folder_that_could_be_a_split_or_a_class_is_refused(train):
+    train.with_name("test").rename(train.with_name("samples"))
+    with pytest.raises(InputError, match="or a class beside samples"):
+        read(train.parent)
+
+
 def test_a_plainly_named_split_wins(train):
     for name in ("test2", "eval", "masks_train"):
         shutil.copytree(train, train.with_name(name))

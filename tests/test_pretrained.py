@@ -1,6 +1,8 @@
 import dataclasses
+import http.server
 import json
 import shutil
+import threading
 
 import jax
 import ml_dtypes
@@ -18,6 +20,7 @@ from fullmatch_jax.fitting import settings
 from fullmatch_jax.models import pretrained
 from fullmatch_jax.training import devices, optimizers
 from fullmatch_jax.training.network import Network
+from tests import helpers
 from tests.helpers import BACKBONES
 
 
@@ -116,7 +119,9 @@ def test_a_transformer_with_large_patches_gets_no_resnets_rate(copy):
 
 
 def test_a_users_model_states_the_order_of_its_layers():
-    config = as_config({"learning_rate": 1, "layer_decay": 0.5, "momentum": 0})
+    config = as_config(
+        {"model": "custom"}, learning_rate=1, layer_decay=0.5, momentum=0
+    )
     params = {"backbone": {"Block_0": np.ones(()), "Block_1": np.ones(())}}
 
     def update(order):
@@ -127,3 +132,19 @@ def test_a_users_model_states_the_order_of_its_layers():
     for order in (None, ("Block_7",)):
         with pytest.raises(InputError, match="layer_order"):
             update(order)
+
+
+def test_a_model_that_the_hub_withholds_gets_advice(tiny, tmp_path):
+    class Gate(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(401)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Gate) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}
+        hub |= {"HF_HOME": str(tmp_path), "no_proxy": "127.0.0.1"}
+        settings = tiny | {"model": "pretrained:some/model"}
+        process = helpers.start(settings, tmp_path / "run", environment=hub)
+        output = helpers.finish(process, 2)
+        server.shutdown()
+    assert "401" in output and "Check the name" in output and "HF_TOKEN" in output

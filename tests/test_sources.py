@@ -130,12 +130,17 @@ def test_a_link_counts_as_what_it_points_to(tmp_path, name):
 
 
 def test_held_out_images_are_left_out_of_training(tmp_path):
-    root = helpers.write_folder(tmp_path)
+    root = helpers.write_folder(tmp_path / "data")
     clean = load_dataset(f"folder:{root}")
     shutil.copy(root / "test/0/000.png", root / "train/0/copy.png")
+    Image.open(root / "test/1/001.png").save(root / "train/1/converted.bmp")
     found = load_dataset(f"folder:{root}")
     assert found.train.fingerprint == clean.train.fingerprint
-    assert "Left out 1 train images" in found.notes[-1]
+    assert "Left out 2 train images" in found.notes[-1]
+    assert found.reading.copies == ("train/0/copy.png", "train/1/converted.bmp")
+    moved = shutil.copytree(root, tmp_path / "moved")
+    again = load_dataset(f"folder:{moved}", reading=found.reading)
+    assert again.train.fingerprint == clean.train.fingerprint
     shutil.rmtree(root / "test")
     shutil.copytree(root / "train", root / "test")
     with pytest.raises(InputError, match="class '0' has none left"):

@@ -2,11 +2,13 @@ import csv
 import io
 import json
 
+import numpy as np
 import pytest
 
 from fullmatch_jax import cli, sweeping
 from fullmatch_jax.errors import InputError
 from fullmatch_jax.sweeping import Cell, Sweep
+from tests import helpers
 
 
 def finish(run, *scores):
@@ -89,9 +91,17 @@ def test_the_table_in_each_format(tmp_path):
     )
 
 
+def test_a_name_stays_text_in_markdown(tmp_path):
+    plan = Sweep([Cell("$a$ ~~b~~\n<c>", "", "digits", {})]).plan(tmp_path)
+    row = sweeping.tabulate(plan, "markdown").splitlines()[2]
+    assert row.startswith(r"| \$a\$ \~\~b\~\~ \<c> |")
+
+
 def test_a_sweep_survives_a_failure_and_skips_what_is_finished(tiny, tmp_path, capfd):
     config = tmp_path / "config.py"
-    config.write_text(f"def get_config():\n    return {tiny!r}\n")
+    data = helpers.write_npz(tmp_path / "stripes.npz")
+    settings = tiny | {"dataset": f"npz:{data}"}
+    config.write_text(f"def get_config():\n    return {settings!r}\n")
     # 13 labels cannot be shared by the three classes.
     command = ["sweep", f"--config={config}", "--grid=num_labels=13,12", "--seeds=0"]
     command += [f"--workdir={tmp_path}/runs"]
@@ -105,6 +115,11 @@ def test_a_sweep_survives_a_failure_and_skips_what_is_finished(tiny, tmp_path, c
 
     cli.main([*command, "--task=1"])
     assert capfd.readouterr() == ("", "")
+
+    helpers.write_npz(data, test_labels=np.zeros(23, int))
+    with pytest.raises(SystemExit):
+        cli.main(command)
+    assert "the test split has fingerprint" in capfd.readouterr().err
 
 
 def test_a_changed_default_reuses_no_result_of_the_old_one(tmp_path):

@@ -117,11 +117,29 @@ def test_one_number_is_one_class(read):
         ("split", ("", "Valid")),
         ("set", ("training", "dev")),
         ("is_valid", (False, True)),
+        ("Is validation", (0, 1)),
+        ("any title", ("train", "val")),
     ],
 )
 def test_a_column_of_splits_is_honored(title, cells, read):
     rows = read(f"path,label,{title}\na/1.png,x,{cells[0]}\na/2.png,x,{cells[1]}")
     assert [split for *_, split in rows] == ["train", "val"]
+
+
+def test_rows_that_are_not_marked_for_training_are_held_out(read):
+    rows = read("path,label,is_train\na/1.png,x,1\na/2.png,x,0")
+    assert [split for *_, split in rows] == ["train", "test"]
+
+
+def test_labels_may_be_named_as_splits_are(read):
+    rows = read("path,class\na/1.png,train\na/2.png,test")
+    assert [row[1:] for row in rows] == [("train", None), ("test", None)]
+
+
+def test_two_spellings_of_a_fraction_are_refused(read):
+    assert labels(read("a/1.png,1.5\na/2.png,1.05")) == ["1.5", "1.05"]
+    with pytest.raises(InputError, match=r"'1\.50', but others '1\.5'"):
+        read("a/1.png,1.5\na/2.png,1.50")
 
 
 def test_options_settle_what_is_ambiguous(read, tmp_path):

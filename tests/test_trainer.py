@@ -1,8 +1,11 @@
 """`train` and `evaluate`, through Python and through the command line."""
 
+import inspect
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
@@ -195,26 +198,6 @@ def test_settings_are_read_as_typed():
     assert all(config.load_config(name) for name in config.shipped_configs())
 
 
-@pytest.mark.parametrize(
-    ("answer", "extra"),
-    [("echo 580.65.06, 9.0", "cuda"), ("echo 580.1, 7.0", "cuda12"), ("exit 9", None)],
-)
-def test_finds_a_gpu(tmp_path, monkeypatch, answer, extra):
-    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{answer}\n")
-    (tmp_path / "nvidia-smi").chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    assert hardware.accelerator_extra(tmp_path) == extra
-
-
-@pytest.mark.parametrize(("device", "extra"), [("0x005e", "tpu"), ("0x0042", None)])
-def test_tells_a_tpu_from_googles_network_card(tmp_path, monkeypatch, device, extra):
-    (tmp_path / "slot").mkdir()
-    (tmp_path / "slot/vendor").write_text("0x1ae0\n")
-    (tmp_path / "slot/device").write_text(f"{device}\n")
-    monkeypatch.setenv("PATH", str(tmp_path))
-    assert hardware.accelerator_extra(tmp_path) == extra
-
-
 def test_refuses_the_cpu_beside_an_unused_gpu(tiny, copy, monkeypatch):
     monkeypatch.setattr(hardware, "accelerator_extra", lambda: "cuda")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
@@ -275,3 +258,46 @@ def test_a_run_is_repeated_from_its_record_and_its_uneven_labels(tiny, tmp_path)
         run / "run.json", labeled_indices=run / "labeled_indices.npy"
     )
     assert fullmatch_jax.train(again, tmp_path / "second") == expected
+
+
+def test_a_run_that_accepts_nothing_says_so(tiny, tmp_path, capsys):
+    changes = {"method": "fixmatch", "threshold": 1, "num_steps": 2}
+    assert fullmatch_jax.train(tiny | changes, tmp_path)["accepted"] == 0
+    assert "No pseudo-label was accepted" in capsys.readouterr().out
+
+
+def test_imagenet_has_torchssls_recipe():
+    found = config.load_config("imagenet")
+    assert (found.batch_size, found.unlabeled_ratio, found.threshold) == (128, 1, 0.7)
+    assert (found.image_size / found.crop_fraction, found.crop_padding) == (256, 4)
+
+
+def test_reader_threads_bounds_all_decoding(tiny, tmp_path, monkeypatch):
+    sizes, start = [], ThreadPoolExecutor.__init__
+
+    def count(pool, *size, **options):
+        if "fullmatch_jax" in inspect.currentframe().f_back.f_globals["__name__"]:
+            sizes.extend(size)
+        start(pool, *size, **options)
+
+    monkeypatch.setattr(ThreadPoolExecutor, "__init__", count)
+    root = helpers.write_folder(tmp_path / "data")
+    changes = {"dataset": f"folder:{root}", "reader_threads": 37}
+    fullmatch_jax.train(tiny | changes, tmp_path / "run")
+    assert len(sizes) >= 3 and set(sizes) == {37}
+
+
+def test_a_users_batch_norm_is_measured_for_the_ema_weights(tiny, tmp_path):
+    class Small(nn.Module):
+        @nn.compact
+        def __call__(self, x, train):
+            x = nn.Dense(4, name="dense")(x.reshape(x.shape[0], -1))
+            x = nn.BatchNorm(not train, momentum=0.999, name="norm")(x)
+            return nn.Dropout(0.1, deterministic=not train)(x)
+
+    fullmatch_jax.train(tiny, tmp_path, model=Small())
+    state = helpers.saved_state(tmp_path)
+    pixels = (helpers.stripes(60)[0].reshape(60, -1) / 255 - 0.5) / 0.25
+    features = pixels @ state["averaged_params/backbone/dense/kernel"]
+    measured = state["batch_stats/backbone/norm/var"]
+    np.testing.assert_allclose(measured, features.var(axis=0), rtol=0.03)

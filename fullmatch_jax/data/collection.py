@@ -5,8 +5,6 @@ run, whatever their names and formats, and however they were listed.
 """
 
 import contextlib
-import hashlib
-import io
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -56,7 +54,7 @@ class CachedImages:
         if content := self._cache.get(digest):
             return content
         content = _decode(Photo(name), self._side, self._recipe)
-        if _digest(content) != digest:
+        if images.digest(content) != digest:
             raise InputError(f"{name} has changed since the run was made.")
         self._cache.put({digest: content})
         return content
@@ -187,7 +185,7 @@ def _store(
     """Decodes each photo that is new to the cache, and yields its hash or its error."""
 
     def decode(photo: Photo) -> tuple[str, dict[str, bytes]]:
-        digest = _digest(content := _decode(photo, side, recipe))
+        digest = images.digest(content := _decode(photo, side, recipe))
         return digest, {digest: content}
 
     return _each_once(decode, photos, f"{side} {recipe}", "Reading")
@@ -226,16 +224,7 @@ def _each_once(
 
 
 def _decode(photo: Photo, side: int, recipe: decoding.PixelRecipe) -> bytes:
-    image = photo.open(side, recipe)
-    if image.width * image.height > side**2:  # A small one is enlarged when it is used.
-        image = images.squash(image, side, side)
-    content = io.BytesIO()
-    image.convert("RGB").save(content, "PPM")
-    return content.getvalue()
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:32]
+    return images.thumbnail(photo.open(side, recipe), side)
 
 
 def _natural(name: str) -> tuple[list[str | int], str]:

@@ -35,6 +35,8 @@ class Reading(NamedTuple):
     # Formats 1 and 2 list a `folder:` by exact split names and fewer endings, leave in
     # copies of held-out images, and normalize the pixels for every backbone.
     before_format_3: bool = False
+    # A `folder:`'s files that a held-out split has too, by their paths below it.
+    copies: tuple[str, ...] = ()
 
 
 class Dataset(NamedTuple):

@@ -78,7 +78,8 @@ def open_image(
         is_unsigned = image.mode != "F" and (image.mode, image.format) != ("I", "TIFF")
         if recipe == TOP_8_BITS and not is_unsigned:
             raise ValueError("the run has no range for signed or floating-point pixels")
-        values = _deep_values(image, content)
+        keeps_pillows = recipe == TOP_8_BITS and image.mode.startswith("RGB")
+        values = None if keeps_pillows else _deep_values(image, content)
         orientation = _orientation(image)
         if values is not None:
             image = _to_8_bits(values, recipe)
@@ -211,7 +212,11 @@ def _upright(image: Image.Image, orientation: int) -> Image.Image:
 
 def _is_deep(image: Image.Image) -> bool:
     tiles = getattr(image, "tile", None) or ()
-    is_deep_color = any(re.match(r"RGBA?;16[BLN]", _raw_mode(x)) for x in tiles)
+    is_deep_color = any(
+        re.match(r"(RGBA?|LA);16[BLN]", _raw_mode(tile))
+        or (tile.codec_name, tile.args) == ("ppm", ("RGB", 2**16 - 1))
+        for tile in tiles
+    )
     return image.mode.startswith(("I", "F")) or is_deep_color
 
 
@@ -227,6 +232,14 @@ def _deep_values(image: Image.Image, content: Content) -> np.ndarray | None:
         return np.asarray(image)
     if not isinstance(content, bytes):
         return None
+    again: Any = _identify(io.BytesIO(content))
+    if image.format == "PPM":
+        shape = (image.height, image.width, 3)
+        values = np.frombuffer(content, ">u2", math.prod(shape), again.tile[0].offset)
+        return values.reshape(shape)
+    if _raw_mode(again.tile[0]) == "LA;16B":  # Its four bytes can pass for RGBA.
+        again.tile = [tile._replace(args="RGBA") for tile in again.tile]
+        return np.asarray(again).view(">u2")[..., [0, 0, 0, 1]]
 
     # Pillow keeps a 16-bit color's high byte. In the other order it keeps the low one.
     def swapped(tile: Any) -> Any:
@@ -235,7 +248,6 @@ def _deep_values(image: Image.Image, content: Content) -> np.ndarray | None:
         args = (mode, *tile.args[1:]) if isinstance(tile.args, tuple) else mode
         return tile._replace(args=args)
 
-    again: Any = _identify(io.BytesIO(content))
     again.tile = list(map(swapped, again.tile))
     return np.asarray(image, np.uint16) << 8 | np.asarray(again)
 

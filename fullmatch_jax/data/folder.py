@@ -2,21 +2,24 @@
 
 import contextlib
 import dataclasses
-import functools
-import hashlib
 import zlib
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import tqdm
 
-from fullmatch_jax import files
+from fullmatch_jax import files, hardware
 from fullmatch_jax.data import decoding
 from fullmatch_jax.data.dataset import UNLABELED, Dataset, Reading, Split, fingerprint
+from fullmatch_jax.data.images import digest, thumbnail
 from fullmatch_jax.data.listing import ImageFile, Lister
 from fullmatch_jax.errors import InputError, UnreadableImageError
 
 _SAMPLE_FILES = 2048
 _SAMPLE_BYTES = 2**28
+_COMPARED_SIDE = 128
+_CHUNK = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,8 +36,14 @@ class ImageFiles:
         return self.paths[index]
 
 
-def load_folder(root: files.PathLike, reading: Reading | None = None) -> Dataset:
-    """Lists a folder's splits, by a stored run's `reading` if there is one."""
+def load_folder(
+    root: files.PathLike, reading: Reading | None = None, num_threads: int | None = None
+) -> Dataset:
+    """Lists a folder's splits, by a stored run's `reading` if there is one.
+
+    Without one it decodes every file. Mending a bad file changes the data, so a run
+    that met it later could not be resumed.
+    """
     lister = Lister(plain=bool(reading and reading.before_format_3))
     splits = lister.splits(root) if files.absolute_path(root).is_dir() else {}
     for name in ("train", "test"):
@@ -50,52 +59,52 @@ def load_folder(root: files.PathLike, reading: Reading | None = None) -> Dataset
             f"but has {len(known)}."
         )
     order: list[str] = [name for name in ("test", "val", "train") if name in splits]
-    for i, name in enumerate(order[1:] if not lister.plain else [], 1):
-        stricter = [image for other in order[:i] for image in splits[other]]
-        splits[name] = _without_copies(name, splits[name], stricter, lister)
     for image in (x for name in order[:-1] for x in splits[name]):
         if image.class_name not in known:
             raise InputError(f"{image.path} is not in a class that {root}/train has.")
 
-    reading = reading or Reading(_choose_recipe(splits["train"]))
+    prefix = f"{files.absolute_path(root)}/"
+    if reading is None:
+        recipe = _choose_recipe(splits["train"])
+        found = _find_copies([splits[name] for name in order], recipe, num_threads)
+        reading = Reading(recipe, copies=tuple(x.removeprefix(prefix) for x in found))
+    copies = {prefix + path for path in reading.copies}
+    splits = {name: _without(copies, name, splits[name], lister) for name in order}
     class_names = tuple(sorted(known))
     made = {x: _split(splits[x], class_names, reading.pixels) for x in order}
     train = made.pop("train")
     return Dataset(class_names, 3, train, made, reading, tuple(lister.notes))
 
 
-def _without_copies(
-    split: str, images: list[ImageFile], stricter: list[ImageFile], lister: Lister
+def _find_copies(
+    splits: list[list[ImageFile]], recipe: decoding.PixelRecipe, num_threads: int | None
+) -> list[str]:
+    """Lists the files whose pixels an earlier one of `splits` has too."""
+
+    def identify(image: ImageFile) -> str:
+        content = files.read(image.path)
+        opened = decoding.open_image(content, image.path, _COMPARED_SIDE, recipe)
+        return digest(thumbnail(opened, _COMPARED_SIDE))
+
+    listed = [(i, image) for i, images in enumerate(splits) for image in images]
+    first_split: dict[str, int] = {}
+    copies = []
+    bar = tqdm.tqdm(desc="Checking", total=len(listed), unit="image", delay=2)
+    with bar, ThreadPoolExecutor(num_threads or hardware.num_cores()) as pool:
+        for start in range(0, len(listed), _CHUNK):
+            chunk = listed[start : start + _CHUNK]
+            found = pool.map(identify, [image for _, image in chunk])
+            for (split, image), pixels in zip(chunk, found, strict=True):
+                if first_split.setdefault(pixels, split) < split:
+                    copies.append(image.path)
+            bar.update(len(chunk))
+    return copies
+
+
+def _without(
+    copies: set[str], split: str, images: list[ImageFile], lister: Lister
 ) -> list[ImageFile]:
-    """Leaves out the files that equal one of `stricter`, and reads few of the rest."""
-    by_size: dict[int, list[str]] = {}
-    for image in stricter:
-        by_size.setdefault(image.size, []).append(image.path)
-
-    def checksum(path: str, size: int) -> int:
-        return zlib.crc32(files.read(path, size // 2, size // 2 + 4096))
-
-    @functools.cache
-    def by_checksum(size: int) -> dict[int, list[str]]:
-        paths: dict[int, list[str]] = {}
-        for path in by_size[size]:
-            paths.setdefault(checksum(path, size), []).append(path)
-        return paths
-
-    def digest(path: str) -> bytes:
-        return hashlib.sha256(files.read(path)).digest()
-
-    @functools.cache
-    def digests(size: int, middle: int) -> set[bytes]:
-        return set(map(digest, by_checksum(size).get(middle, [])))
-
-    def is_copy(image: ImageFile) -> bool:
-        if image.size not in by_size:
-            return False
-        alike = digests(image.size, checksum(image.path, image.size))
-        return bool(alike) and digest(image.path) in alike
-
-    kept = [image for image in images if not is_copy(image)]
+    kept = [image for image in images if image.path not in copies]
     if count := len(images) - len(kept):
         note = f"Left out {count} {split} images that a held-out split has too."
         lost = {x.class_name for x in images} - {x.class_name for x in kept} - {None}

@@ -1,10 +1,11 @@
 """Turns a split's images into uint8 arrays of one size."""
 
+import hashlib
+import io
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import tqdm
 from PIL import Image
 
 from fullmatch_jax import hardware
@@ -39,14 +40,6 @@ def load_images(
     return pixels
 
 
-def check_images(
-    images: np.ndarray | EncodedImages, rows: range, num_threads: int | None
-) -> None:
-    """Decodes images only to find one that cannot be decoded."""
-    for start in tqdm.trange(0, len(rows), 1024, desc="Checking images", delay=2):
-        load_images(images, rows[start : start + 1024], (1, 1, 1), num_threads)
-
-
 def load_image(
     images: np.ndarray | EncodedImages, index: int, shape: Shape
 ) -> np.ndarray:
@@ -62,6 +55,20 @@ def to_pixels(image: Image.Image, shape: Shape) -> np.ndarray:
     """Squashes an opened image to uint8 `shape`."""
     image = squash(image, *shape[:2]).convert("L" if shape[2] == 1 else "RGB")
     return np.asarray(image).reshape(shape)
+
+
+def thumbnail(image: Image.Image, side: int) -> bytes:
+    """Returns a PPM file of at most `side` squared pixels."""
+    if image.width * image.height > side**2:  # A small one is enlarged when it is used.
+        image = squash(image, side, side)
+    content = io.BytesIO()
+    image.convert("RGB").save(content, "PPM")
+    return content.getvalue()
+
+
+def digest(thumbnail: bytes) -> str:
+    """Returns what two images share if they count as the same."""
+    return hashlib.sha256(thumbnail).hexdigest()[:32]
 
 
 def squash(image: Image.Image, height: int, width: int) -> Image.Image:

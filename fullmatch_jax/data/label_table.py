@@ -22,8 +22,8 @@ _LABEL_COLUMNS = (
     re.compile(r"label(s|[ _]?name)?", re.I),
     re.compile(r"(class|category|choice|target)([ _]?name)?", re.I),
 )
-_SPLIT_COLUMN = re.compile(r"split|is_(valid|val|test)", re.I)
-# These mean a split only if they hold one's name.
+_SPLIT_COLUMN = re.compile(r"split|is[ _]?(train(ing)?|valid(ation)?|val|test)", re.I)
+# These mean a split if they hold one's name, and any other if it holds nothing else.
 _MAYBE_SPLIT_COLUMN = re.compile(r"(sub|data ?)?set|usage|partition|phase|stage", re.I)
 _INDEX_COLUMN = re.compile(r"|id|index|Unnamed: 0", re.I)
 _TRUE, _FALSE = {"1", "1.0", "true"}, {"0", "0.0", "false"}
@@ -187,9 +187,12 @@ def _split_column(table: _Table, paths: int, label_name: str | None) -> int | No
     for column, title in enumerate(table.header):
         if column == paths or title == label_name:
             continue
-        if _SPLIT_COLUMN.fullmatch(title) or (
-            _MAYBE_SPLIT_COLUMN.fullmatch(title)
-            and any(map(split_of, table.values(column)))
+        named = set(map(split_of, table.values(column)))
+        is_label = any(pattern.fullmatch(title) for pattern in _LABEL_COLUMNS)
+        if (
+            _SPLIT_COLUMN.fullmatch(title)
+            or (_MAYBE_SPLIT_COLUMN.fullmatch(title) and any(named))
+            or (not is_label and all(named) and named > {"train"})
         ):
             return column
     return None
@@ -281,14 +284,15 @@ def _label(table: _Table, row: Row, columns: Sequence[int]) -> str | None:
 def _unify(
     table: _Table, labels: list[str | None], folders: set[str]
 ) -> list[str | None]:
-    """Makes one class of 1, 1.0 and 01, and refuses labels that differ only in case.
+    """Makes one class of 1, 1.0 and 01, and refuses Cat and cat, or 1.5 and 1.50.
 
-    Either kind may differ, if folders of those names show that it is meant.
+    Any of these may differ, if folders of those names show that it is meant.
     """
     spellings: dict[str, dict[str, Row]] = {}
     for row, label in zip(table.rows, labels, strict=True):
         if label is not None:
-            key = whole_number(label) or label.casefold()
+            plain = re.sub(r"^(-?\d+[.,]\d+?)0+$", r"\1", label.casefold())
+            key = whole_number(label) or plain
             spellings.setdefault(key, {}).setdefault(label, row)
     merged: dict[str | None, str] = {}
     for key, rows in spellings.items():
@@ -304,9 +308,11 @@ def _unify(
 def _split(table: _Table, row: Row, column: int | None) -> str | None:
     if column is None:
         return None
-    cell, title = row.cell(column) or "train", table.title(column).lower()
-    if title.startswith("is_") and cell.lower() in _TRUE | _FALSE:
-        cell = title.removeprefix("is_") if cell.lower() in _TRUE else "train"
+    cell = row.cell(column) or "train"
+    flag = re.match(r"is[ _]?(.*)", table.title(column).lower())
+    if flag and cell.lower() in _TRUE | _FALSE:
+        otherwise = "test" if split_of(flag[1]) == "train" else "train"
+        cell = flag[1] if cell.lower() in _TRUE else otherwise
     if split := split_of(cell):
         return split
     raise table.fault(row, f"has the split {cell!r}, and not train, val or test.")

@@ -182,8 +182,13 @@ class Lister:
         is_nested = any(y.is_folder for x in named for y in _visible(x.path))
         # A class may be called "train" too, beside others that are named as no split.
         if not num_kinds or (num_kinds > 1) + is_all + is_nested < 2:
-            if is_nested:
-                self.note(f"{next(iter(named)).path} is read as a class, not a split.")
+            for entry in named:
+                if sum(x.is_folder for x in _visible(entry.path)) > 1:
+                    other = next(x for x in folders if x not in named | pools).name
+                    raise InputError(
+                        f"{entry.path} could be a split with classes, or a class "
+                        f"beside {other}. Move {other} away, or else rename the class."
+                    )
             return {}
         for first, second in itertools.combinations(named, 2):
             if named[first] == named[second] != "unlabeled":

@@ -13,7 +13,10 @@ OwnDataset = Dataset | Mapping[str, np.ndarray]
 
 
 def load_dataset(
-    name: str, data_dir: str | None = None, reading: Reading | None = None
+    name: str,
+    data_dir: str | None = None,
+    reading: Reading | None = None,
+    num_threads: int | None = None,
 ) -> Dataset:
     """Opens a config's `dataset`, by a stored run's `reading` if there is one."""
     kind, _, location = name.partition(":")
@@ -23,7 +26,7 @@ def load_dataset(
         return tfds.load_tfds(location, data_dir and str(files.absolute_path(data_dir)))
     if kind == "folder" and location:
         return folder.load_folder(
-            files.absolute_path(location, data_dir or ""), reading
+            files.absolute_path(location, data_dir or ""), reading, num_threads
         )
     if kind == "npz" and location:
         return arrays.load_npz(files.absolute_path(location, data_dir or ""))

@@ -131,7 +131,9 @@ def _describe(run: stored.StoredRun, format: str) -> dict[str, Any]:
     side, _, num_channels = run.network.image_shape
     mode, draft = "L" if num_channels == 1 else "RGB", decoding.DRAFT_FACTOR * side
     low, high, background = run.record.reading.pixels
-    span = "the image's own range" if low is None else f"{low:g} to {high:g}"
+    span = "its own range"
+    if low is not None:
+        span = f"{low:g} to {high:g} (or {span}, if that would flatten it)"
     return {
         "made_by": _MAKER,
         "format": format,

@@ -2,17 +2,20 @@
 
 import contextlib
 import dataclasses
+import functools
 import signal
 import subprocess
 import sys
 from collections.abc import Sequence
 
+from fullmatch_jax.data import sources
 from fullmatch_jax.sweeping.plan import Run
-from fullmatch_jax.training import signals
+from fullmatch_jax.training import experiment, run_folder, signals
 
 
 def run_all(runs: Sequence[Run]) -> list[Run]:
     """Starts or resumes each unfinished run, and returns those that failed."""
+    _check_data([run for run in runs if run.is_finished])
     failed = []
     for number, run in enumerate(runs, 1):
         if not run.is_finished:
@@ -20,6 +23,20 @@ def run_all(runs: Sequence[Run]) -> list[Run]:
             if _train(run):
                 failed.append(run)
     return failed
+
+
+def _check_data(finished: Sequence[Run]) -> None:
+    """Refuses results of data that has since changed. TFDS's data never does."""
+    load_dataset = functools.lru_cache(maxsize=1)(sources.load_dataset)
+    for config, folder in finished:
+        if not config.dataset.startswith("tfds:"):
+            record = run_folder.read_record(folder)
+            dataset = load_dataset(config.dataset, config.data_dir, record.reading)
+            now = (
+                record.fingerprints
+                | experiment.load_data(config, dataset).fingerprints()
+            )
+            run_folder.check_data(folder, dataclasses.replace(record, fingerprints=now))
 
 
 def _train(run: Run) -> int:

@@ -13,6 +13,7 @@ import numpy as np
 from etils import epath
 from orbax.checkpoint import v1 as ocp
 
+from fullmatch_jax import files
 from fullmatch_jax.errors import InputError
 from fullmatch_jax.training import hosts
 
@@ -65,8 +66,7 @@ class Checkpoints:
         hosts.gather(None)  # No host may still be reading it.
         with hosts.together():
             if hosts.is_first():
-                folder.mkdir(exist_ok=True)
-                (self._directory / str(self.latest_step)).rename(place)
+                files.move(self._directory / str(self.latest_step), place)
         self._checkpointer.reload()
         return place
 

@@ -56,7 +56,9 @@ def load_data(
     config: Config, dataset: Dataset | None = None, reading: Reading | None = None
 ) -> Data:
     """Opens the config's dataset unless one is given, and picks the labeled subset."""
-    dataset = dataset or sources.load_dataset(config.dataset, config.data_dir, reading)
+    dataset = dataset or sources.load_dataset(
+        config.dataset, config.data_dir, reading, config.reader_threads
+    )
     arguments = (dataset.train.labels, dataset.class_names, config.num_labels)
     if config.labeled_indices:
         path = files.absolute_path(config.labeled_indices)

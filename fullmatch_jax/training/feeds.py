@@ -17,7 +17,7 @@ from fullmatch_jax import hardware
 from fullmatch_jax.config import Config
 from fullmatch_jax.data import streaming, tensorflow
 from fullmatch_jax.data.dataset import Dataset
-from fullmatch_jax.data.images import Shape, check_images, load_images
+from fullmatch_jax.data.images import Shape, load_images
 from fullmatch_jax.data.resident import resident_batch
 from fullmatch_jax.data.sampling import Pool, Sampler
 from fullmatch_jax.errors import InputError
@@ -44,17 +44,6 @@ def is_resident(config: Config, dataset: Dataset) -> bool:
     count = sum(len(s.labels) for s in (dataset.train, *dataset.held_out.values()))
     shape = experiment.source_shape(config, dataset.num_channels)
     return count * math.prod(shape) <= RESIDENT_BYTES
-
-
-def check_files(config: Config, dataset: Dataset) -> None:
-    """Has each host decode its share of a streamed folder, before a new run starts.
-
-    Mending a file changes the data, so a run that met it later could not be resumed.
-    """
-    if config.dataset.startswith("folder:") and not is_resident(config, dataset):
-        for split in (dataset.train, *dataset.held_out.values()):
-            share = range(jax.process_index(), len(split.labels), jax.process_count())
-            check_images(split.images, share, config.reader_threads)
 
 
 def create_feed(config: Config, dataset: Dataset, learner: Learner, mesh: Mesh) -> Feed:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from fullmatch_jax.config import Config
+from fullmatch_jax.config import CUSTOM, Config
 from fullmatch_jax.errors import InputError
 
 # As in the CIFAR-10 speed records. Each costs three products for every kernel.
@@ -41,6 +41,11 @@ def create_optimizer(
         )
     if config.layer_decay == config.backbone_rate == 1:
         return optimizer
+    if config.model == CUSTOM and config.layer_decay != 1 and layer_order is None:
+        raise InputError(
+            "layer_decay needs the model's `layer_order`: a tuple of its layers' names "
+            "from input to output."
+        )
     return optax.chain(
         optimizer,
         _scale_by_depth(config.backbone_rate, config.layer_decay, layer_order),
@@ -97,11 +102,10 @@ def _scale_by_depth(
         )
         if layer_order is not None:
             blocks = list(layer_order)
-        is_unknown = layer_order is None and not blocks
-        if layers and decay != 1 and (is_unknown or not layers.keys() >= {*blocks}):
+        if layers and (unknown := [name for name in blocks if name not in layers]):
             raise InputError(
-                "layer_decay needs the model's `layer_order`: a tuple of its layers' "
-                f"names from input to output, out of {', '.join(layers)}."
+                f"The model's `layer_order` has {unknown[0]!r}, which is none of its "
+                f"layers: {', '.join(layers)}."
             )
 
         def factor(name: str) -> float:

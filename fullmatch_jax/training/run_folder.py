@@ -88,7 +88,8 @@ def read_record(folder: files.PathLike) -> Record:
         }
         values["config"] = as_config(values["config"])
         pixels = PixelRecipe(**values["reading"]["pixels"])
-        values["reading"] = Reading(**values["reading"] | {"pixels": pixels})
+        reading = Reading(**values["reading"] | {"pixels": pixels})
+        values["reading"] = reading._replace(copies=tuple(reading.copies))
         values["class_names"] = tuple(values["class_names"])
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"Cannot read {path}: {error!r}") from error

@@ -4,6 +4,7 @@ The running ones belong to the live weights. Where those move quickly, as in a s
 at a high learning rate, they can fit the averaged weights so badly as to halve a score.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -30,6 +31,7 @@ def create_measurer(
     shape: Shape,
     batch_size: int,
     mesh: Mesh,
+    num_threads: int | None,
 ) -> Callable[[TrainState], TrainState]:
     """Returns what replaces a state's statistics by those of a sample of `rows`.
 
@@ -40,22 +42,37 @@ def create_measurer(
     sample = np.resize(np.random.RandomState(0).permutation(rows), (_NUM_BATCHES, size))
     own_rows = np.split(sample, jax.process_count(), axis=1)[jax.process_index()]
     batches = [
-        devices.shard(load_images(images, list(x), shape), mesh) for x in own_rows
+        devices.shard(load_images(images, list(x), shape, num_threads), mesh)
+        for x in own_rows
     ]
 
-    def add(total: Any, variables: Any, batch: jax.Array) -> Any:
-        _, found = model.apply(variables, batch, True, mutable="batch_stats")
-        return jax.tree.map(
-            lambda a, b: a + b / _NUM_BATCHES, total, found["batch_stats"]
-        )
+    def observe(variables: Any, batch: jax.Array) -> Any:
+        with nn.intercept_methods(_without_momentum):
+            rngs = {"dropout": jax.random.key(0)}
+            _, found = model.apply(
+                variables, batch, True, mutable="batch_stats", rngs=rngs
+            )
+        return found["batch_stats"]
 
-    compiled = devices.jit(add, mesh)
+    def average(path: Any, running: jax.Array, *observed: jax.Array) -> jax.Array:
+        # A user's model may keep other things there, such as spectral norm's vectors.
+        is_batch_norms = path[-1].key in ("mean", "var")
+        return sum(observed) / len(observed) if is_batch_norms else running  # type: ignore[return-value]
+
+    compiled = devices.jit(observe, mesh)
+    combine = devices.jit(functools.partial(jax.tree.map_with_path, average), mesh)
 
     def measure(state: TrainState) -> TrainState:
-        total = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), state.batch_stats)
-        total = devices.replicate(total, mesh)
-        for batch in batches:
-            total = compiled(total, state.variables, batch)
-        return state._replace(batch_stats=total)
+        if not state.batch_stats:
+            return state
+        observed = [compiled(state.variables, batch) for batch in batches]
+        return state._replace(batch_stats=combine(state.batch_stats, *observed))
 
     return measure
+
+
+def _without_momentum(call: Any, arguments: Any, options: Any, context: Any) -> Any:
+    """Has Flax's batch norm store the batch's own statistics, as ours does."""
+    if isinstance(context.module, nn.BatchNorm):
+        object.__setattr__(context.module, "momentum", 0.0)  # On this call's own copy.
+    return call(*arguments, **options)

@@ -127,15 +127,10 @@ class Trainer:
         self.learner = experiment.create_learner(
             self.network, labels[self.labeled_indices], len(labels), self.mesh, method
         )
-        is_new = hosts.gather(hosts.is_first() and not run_folder.exists(self.folder))[
-            0
-        ]
         self._resident = feeds.is_resident(config, dataset)
         # Decoding comes before the claim, so that a bad image leaves no folder behind.
         with hosts.together(), devices.explaining_full_memory():
-            if is_new:
-                feeds.check_files(config, dataset)
-            elif hosts.is_first():
+            if hosts.is_first() and run_folder.exists(self.folder):
                 run_folder.check_data(self.folder, self.record)
             if config.freeze_backbone:
                 encoder = features.Encoder(self.network, all_devices)
@@ -220,11 +215,11 @@ class Trainer:
 
     def _create_settler(self, dataset: Dataset) -> Callable[[TrainState], TrainState]:
         network, train = self.network, dataset.train
-        # A pretrained model's statistics are frozen, and a user's keeps its own.
+        # A pretrained model's statistics are frozen.
         if (
             self.config.statistics == "running"
             or network.source
-            or network.own_backbone
+            or (network.own_backbone and self.record.reading.before_format_3)
         ):
             return lambda state: state
         sees_all = bool(self.learner.method.views)
@@ -235,6 +230,7 @@ class Trainer:
             network.image_shape,
             self.config.batch_size,
             self.mesh,
+            self.config.reader_threads,
         )
 
     def _describe(self) -> None:
