@@ -65,7 +65,9 @@ def agreement(**settings):
         labeled=np.concatenate([batch.labeled, batch.views["strong"]]),
         labels=np.concatenate([batch.labels, batch.hidden_labels]),
     )
-    plain = dataclasses.replace(config, method="supervised")
+    plain = dataclasses.replace(
+        config, method="supervised", cuda_graph=False, fuse_layers=False
+    )
     tuned = dataclasses.replace(plain, cuda_graph=True, fuse_layers=True)
     choices = [(plain, cpu), (plain, device), (tuned, device)]
     with ThreadPoolExecutor() as pool:  # Most of the time is the compiler's.

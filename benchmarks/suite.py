@@ -21,7 +21,18 @@ NETWORKS = {
     "resnet-50": ("imagenet", 128, 8, 224),
 }
 BACKBONES = {"facebook/dinov2-small": 168, "timm/resnet50.a1_in1k": 224}
-GPU_SETTINGS = (["cuda_graph"], ["cuda_graph", "fuse_layers"])
+# What makes `cifar10_fast` a run of under a minute on an H100.
+FAST_ON_A_GPU = {
+    "num_labels": 4000,
+    "model": "shallow-64-256-256",
+    "batch_size": 128,
+    "unlabeled_ratio": 4,
+    "num_steps": 16_000,
+    "learning_rate": 0.03,
+    "weight_decay": 0.1,
+    "log_every": 1000,
+    "eval_every": 4000,
+}
 NEVER = dict.fromkeys(("num_steps", "eval_every", "checkpoint_every"), 2**20)
 
 
@@ -58,12 +69,10 @@ class Suite:
             commands = {
                 "ours": self.trainer(config, **ours),
                 "usb": self.task("usb", "train", **peer),
-                # On a CPU, torch.compile takes minutes and gains less than the noise.
-                "tuned": self.task(
-                    "usb", "train", tuned=True, compiled=not self.on_cpu, **peer
-                ),
             }
-            if not self.on_cpu:
+            if self.on_cpu:
+                commands["tuned"] = self.task("usb", "train", tuned=True, **peer)
+            else:
                 arrays = data.arrays(self.scratch, side)
                 commands["graphed"] = self.task(
                     "graphed", "train", data=arrays, **shared
@@ -72,13 +81,6 @@ class Suite:
             name = f"{model} step, {batch} + 2 x {batch * ratio} at {side} px, {source}"
             floor = self.floor(model, side, batch * (1 + ratio), batch * ratio)
             yield name, self.race(commands) | {"floor": floor}
-            # Each has a race of its own, so that its failure costs no other row.
-            for changes in [] if self.on_cpu else GPU_SETTINGS:
-                command = self.trainer(config, **ours, **dict.fromkeys(changes, True))
-                yield (
-                    f"{model} step, {' and '.join(changes)}",
-                    self.race({"ours": command}),
-                )
 
     def methods(self):
         """Races every method's step, on the digits' network or on a GPU CIFAR-10's."""
@@ -187,7 +189,8 @@ class Suite:
     def fast_recipe(self):
         """Trains `cifar10_fast` through the command, on the real images."""
         run = next(self.folders)
-        command = race.trainer("cifar10_fast", run, {"dataset": self.cifar10})
+        settings = {"dataset": self.cifar10} | ({} if self.on_cpu else FAST_ON_A_GPU)
+        command = race.trainer("cifar10_fast", run, settings)
         start = time.perf_counter()
         subprocess.run(command.arguments, env=os.environ | race.ENVIRONMENT, check=True)
         figures = {"seconds in all": time.perf_counter() - start}
@@ -196,7 +199,9 @@ class Suite:
             (line["step"] - before["step"]) / line["steps_per_second"]
             for before, line in itertools.pairwise([{"step": 0}, *lines])
         )
-        yield "cifar10_fast", figures | {"top1": f"{lines[-1]['top1']:.2f}"}
+        for line in (line for line in lines if "top1" in line):
+            figures[f"top1 at step {line['step']}"] = f"{line['top1']:.2f}"
+        yield "cifar10_fast", figures
 
     def classic_settings(self):
         return {

@@ -129,18 +129,14 @@ def create_fixmatch(
     return algorithm
 
 
-def tune(algorithm, compiled):
-    """Adds bfloat16, channels-last, pinned memory and one fused weight average."""
+def tune(algorithm):
+    """Adds bfloat16, channels-last and one fused weight average."""
     algorithm.use_cat = False  # USB's own switch for a weak pass with no gradient.
     algorithm.amp_cm = functools.partial(torch.autocast, DEVICE, torch.bfloat16)
-    for loader in algorithm.loader_dict.values():
-        loader.pin_memory = DEVICE == "cuda"
     model = algorithm.model.to(memory_format=torch.channels_last)
     model.register_forward_pre_hook(
         lambda _, inputs: inputs[0].contiguous(memory_format=torch.channels_last)
     )
-    if compiled:
-        model.compile()
     weights = [weight.data for weight in model.parameters()]
     averages = [weight.clone() for weight in weights]
     algorithm.hooks_dict["EMAHook"].after_train_step = lambda _: torch._foreach_lerp_(
@@ -148,10 +144,10 @@ def tune(algorithm, compiled):
     )
 
 
-def train(tuned=False, compiled=False, **options):
+def train(tuned=False, **options):
     algorithm = create_fixmatch(workers=max(CORES // 2, 1) if tuned else 1, **options)
     if tuned:
-        tune(algorithm, compiled)
+        tune(algorithm)
     # USB's loop never returns, so it runs beside this one and reports each step.
     steps = queue.SimpleQueue()
     hook = sys.modules["semilearn"].core.hooks.Hook()

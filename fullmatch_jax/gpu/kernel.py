@@ -261,8 +261,15 @@ def _block(
         step = functools.partial(advance, correlations)
         sums = lax.fori_loop(0, num_rows, step, (zeros, zeros))
         plgpu.barrier_wait(scratch.row_ready)
-        for i, total in enumerate(sums):
-            results.sums[group, upward, warpgroup, i] = total.sum(axis=0)
+
+        def add_up() -> None:
+            for i, total in enumerate(sums):
+                results.sums[group, upward, warpgroup, i] = total.sum(axis=0)
+
+        # Pallas gives all warpgroups one scratch space for sums, so they take turns.
+        pl.when(warpgroup == 0)(add_up)
+        meet(scratch.partner_ready)
+        pl.when(warpgroup == 1)(add_up)
         for i, total in enumerate(correlations):
             results.correlation[group, upward, warpgroup, i] = total[...]
 
