@@ -11,6 +11,7 @@ import fullmatch_jax
 from fullmatch_jax import losses
 from fullmatch_jax.data.resident import resident_batch
 from fullmatch_jax.data.sampling import Pool
+from fullmatch_jax.gpu import runtime as gpu
 from fullmatch_jax.training import devices, dispatch, experiment
 from fullmatch_jax.training.network import Network
 
@@ -47,9 +48,9 @@ def take_step(config, batch, mesh):
     with jax.default_device(jax.devices("cpu")[0]):
         state = jax.device_get(jax.jit(learner.init)(0))
     inputs = devices.replicate((state, batch), mesh)
-    step = dispatch.compile_step(
-        learner.step, mesh, *inputs, cuda_graph=config.cuda_graph
-    )
+    if cuda_graph := gpu.is_on(config.cuda_graph, mesh):
+        gpu.start_cudnn(mesh.devices[0])
+    step = dispatch.compile_step(learner.step, mesh, *inputs, cuda_graph=cuda_graph)
     after, metrics = jax.device_get(step(*inputs))
     update = jax.tree.map(np.subtract, after.params, state.params)
     return {"loss": metrics["loss"], "update": update, "statistics": after.batch_stats}

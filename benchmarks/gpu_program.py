@@ -21,6 +21,7 @@ from jax.sharding import Mesh
 
 from fullmatch_jax import load_config
 from fullmatch_jax.data.sampling import Pool
+from fullmatch_jax.gpu import runtime as gpu
 from fullmatch_jax.training import devices, dispatch, experiment, feeds
 from fullmatch_jax.training.network import Network
 
@@ -63,7 +64,10 @@ def compile_loop(config, num_classes=10, num_images=50_000):
         (jax.eval_shape(learner.init, 0), (Pool(*tables), pixels), np.int32(1)),
     )
     return dispatch.compile_step(
-        dispatch.looped(step), mesh, *arguments, cuda_graph=config.cuda_graph
+        dispatch.looped(step),
+        mesh,
+        *arguments,
+        cuda_graph=gpu.is_on(config.cuda_graph, mesh),
     )
 
 

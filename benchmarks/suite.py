@@ -21,7 +21,7 @@ NETWORKS = {
     "resnet-50": ("imagenet", 128, 8, 224),
 }
 BACKBONES = {"facebook/dinov2-small": 168, "timm/resnet50.a1_in1k": 224}
-# What makes `cifar10_fast` a run of under a minute on an H100.
+# What makes `cifar10_fast` a run of under a minute on a Hopper GPU.
 FAST_ON_A_GPU = {
     "num_labels": 4000,
     "model": "shallow-64-256-256",
@@ -183,7 +183,8 @@ class Suite:
 
     def profile(self):
         options = {"config": "cifar10", "folder": str(self.output / "profile")}
-        options |= NEVER | self.classic_settings()
+        # Inside a graph, kernels overlap and the profiler misses some.
+        options |= NEVER | self.classic_settings() | {"cuda_graph": False}
         yield "wrn-28-2 profile", self.measure("profile", **options)
 
     def fast_recipe(self):

@@ -180,13 +180,13 @@ class Config:
     rematerialize: bool = _setting(
         False, "save memory by computing activations twice", may_change=True
     )
-    cuda_graph: bool = _setting(
-        False, "untried on hardware: run steps as one CUDA graph", may_change=True
-    )
-    fuse_layers: bool = _setting(
-        False,
-        "untried on hardware: a Pallas kernel for WRN-28-2's layers on one Hopper GPU",
+    cuda_graph: bool | None = _setting(
+        None,
+        "run resident steps as one CUDA graph; none is on for one Hopper GPU",
         may_change=True,
+    )
+    fuse_layers: bool | None = _setting(
+        None, "a Pallas kernel for WRN-28-2's layers, likewise", may_change=True
     )
 
     # Bookkeeping.

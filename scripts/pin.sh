@@ -6,8 +6,8 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 uv=${UV:-.venv/bin/uv}
 
-# The newest JAX that has plugins for both CUDA 12 and CUDA 13.
-constraints='jax<=0.12.1'
+# The JAX with which the GPU kernel and the CUDA graph have run on hardware.
+constraints='jax<=0.11.2'
 # TensorFlow's wheels for Python 3.14 ask for another h5py than the ones that uv reads.
 overrides="h5py<3.15; python_version < '3.14'
 h5py==3.15.1; python_version >= '3.14'"

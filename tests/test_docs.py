@@ -33,4 +33,7 @@ def test_settings_and_links_exist(path):
     for page, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[path]):
         text = (path.parent / (page or path.name)).read_text(errors="ignore")
         headings = re.findall(r"^#+ (.*)", text, re.M)
-        assert anchor in ["", *(h.lower().replace(" ", "-") for h in headings)]
+        assert anchor in [
+            "",
+            *(h.lower().replace(" ", "-").replace("'", "") for h in headings),
+        ]

@@ -1,6 +1,7 @@
 """The GPU kernel, in Pallas's interpreter. The benchmark checks it on a real GPU."""
 
 import functools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from fullmatch_jax import models
-from fullmatch_jax.gpu import convolution, kernel
+from fullmatch_jax.gpu import convolution, kernel, runtime
 
 SLOPE = 0.1
 
@@ -152,3 +153,23 @@ def test_a_fused_network_has_the_plain_ones_variables_and_gradient(
 )
 def test_other_layers_are_left_to_xla(shape, dtype, expected):
     assert convolution.fits(shape, dtype) == expected
+
+
+@pytest.mark.parametrize(
+    ("version", "capability", "count", "by_default", "when_asked"),
+    [
+        ((0, 11, 2), "9.0", 1, True, True),
+        ((0, 11, 2), "8.0", 1, False, True),
+        ((0, 12, 1), "9.0", 1, False, True),
+        ((0, 10, 2), "9.0", 1, False, False),
+        ((0, 11, 2), "9.0", 8, False, False),
+    ],
+)
+def test_the_speed_ups_are_on_where_they_were_checked(
+    monkeypatch, version, capability, count, by_default, when_asked
+):
+    monkeypatch.setattr(jax, "__version_info__", version)
+    gpu = types.SimpleNamespace(platform="gpu", compute_capability=capability)
+    mesh = types.SimpleNamespace(devices=[gpu] * count, size=count)
+    found = [runtime.is_on(setting, mesh) for setting in (None, True, False)]
+    assert found == [by_default, when_asked, False]

@@ -138,7 +138,7 @@ def test_measured_statistics_are_those_of_the_averaged_weights():
         0, variables["params"], averaged, variables["batch_stats"], (), ()
     )
     measure = statistics.create_measurer(
-        Scaled(), IMAGES, np.arange(8), (8, 8, 3), 4, mesh
+        Scaled(), IMAGES, np.arange(8), (8, 8, 3), 4, mesh, None
     )
     pixels = 0.01 * IMAGES[:8].reshape(-1, 3)
     expected = {"mean": pixels.mean(axis=0), "var": pixels.var(axis=0)}

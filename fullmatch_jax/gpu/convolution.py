@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 # Eight images occupy two multiprocessors, so fewer than these leave most of them idle.
@@ -24,13 +23,6 @@ class Fused(NamedTuple):
     # The input again, if there was no residual. A shortcut that starts from this copy
     # has its gradient added inside the kernel.
     shortcut: Array | None
-
-
-def runs_on(mesh: Mesh) -> bool:
-    """Says whether this is one Hopper GPU, with a JAX that can build the kernel."""
-    device = mesh.devices[0]
-    is_hopper = device.platform == "gpu" and device.compute_capability == "9.0"
-    return mesh.size == 1 and is_hopper and jax.__version_info__ >= (0, 11, 2)
 
 
 def fits(shape: tuple[int, ...], dtype: DTypeLike) -> bool:

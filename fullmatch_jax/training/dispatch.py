@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.sharding import Mesh
 
 from fullmatch_jax.cpu import memory
-from fullmatch_jax.gpu.runtime import ONE_CUDA_GRAPH
+from fullmatch_jax.gpu.runtime import ONE_CUDA_GRAPH, start_cudnn
 from fullmatch_jax.methods.interface import Metrics
 from fullmatch_jax.training import devices
 from fullmatch_jax.training.step import TrainState
@@ -40,7 +40,7 @@ def compile_step(
 ) -> Any:
     """Compiles a step so that the next state takes the memory of the last."""
     options: dict[str, Any] = {"donate_argnums": 0}
-    if cuda_graph and devices.platform(mesh) == "gpu":
+    if cuda_graph:
         options["compiler_options"] = ONE_CUDA_GRAPH
     compiled = devices.jit(step, mesh, **options).lower(*arguments).compile()
     memory.release_free_memory()
@@ -67,6 +67,8 @@ def in_one_dispatch(
     loop = looped(step)
 
     def start(state: TrainState, data: Any) -> Advance:
+        if cuda_graph:
+            start_cudnn(mesh.devices[0])
         program = compile_step(
             loop, mesh, state, data, MAX_STEPS, cuda_graph=cuda_graph
         )

@@ -21,6 +21,7 @@ from fullmatch_jax.data.images import Shape, load_images
 from fullmatch_jax.data.resident import resident_batch
 from fullmatch_jax.data.sampling import Pool, Sampler
 from fullmatch_jax.errors import InputError
+from fullmatch_jax.gpu import runtime as gpu
 from fullmatch_jax.training import devices, dispatch, experiment
 from fullmatch_jax.training.step import Learner, TrainState
 
@@ -67,7 +68,9 @@ def create_feed(config: Config, dataset: Dataset, learner: Learner, mesh: Mesh) 
         if devices.platform(mesh) == "cpu" and not config.freeze_backbone:
             run = dispatch.repeatedly(step, mesh)
         else:
-            run = dispatch.in_one_dispatch(step, mesh, config.cuda_graph)
+            run = dispatch.in_one_dispatch(
+                step, mesh, gpu.is_on(config.cuda_graph, mesh)
+            )
         return _resident_feed(run, mesh, pool, pixels)
 
     tensorflow.import_tensorflow("The streaming feed")
@@ -96,9 +99,7 @@ def create_feed(config: Config, dataset: Dataset, learner: Learner, mesh: Mesh) 
         with contextlib.closing(shares):
             batches = _one_ahead(devices.shard(share, mesh) for share in shares)
             first = next(batches)
-            compiled = dispatch.compile_step(
-                step, mesh, state, first, cuda_graph=config.cuda_graph
-            )
+            compiled = dispatch.compile_step(step, mesh, state, first)
             yield dispatch.step_by_step(compiled, itertools.chain([first], batches))
 
     return feed

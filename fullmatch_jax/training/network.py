@@ -13,7 +13,7 @@ from fullmatch_jax.config import CUSTOM, PRETRAINED, Config
 from fullmatch_jax.data.dataset import Reading
 from fullmatch_jax.data.images import Shape
 from fullmatch_jax.errors import InputError
-from fullmatch_jax.gpu.convolution import runs_on
+from fullmatch_jax.gpu import runtime as gpu
 from fullmatch_jax.models import pretrained
 from fullmatch_jax.training import devices
 
@@ -69,7 +69,11 @@ class Network:
             is_faster = mesh is None or devices.has_bfloat16(mesh)
             precision = "bfloat16" if is_faster else "float32"
         cpu_mesh = mesh if on_cpu and precision == "float32" else None
-        fuse = config.fuse_layers and mesh is not None and runs_on(mesh)
+        fuse = (
+            mesh is not None
+            and gpu.is_on(config.fuse_layers, mesh)
+            and gpu.is_hopper(mesh)
+        )
         layers = models.Layers(
             jnp.dtype(precision), config.rematerialize, cpu_mesh, fuse
         )
