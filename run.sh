@@ -24,7 +24,7 @@ install() {
   fi
   # Install again only if the requirements, the place or the hardware have changed.
   local extra wanted stamp=$root/.venv/installed
-  extra=${FULLMATCH_EXTRA-$("$bin/python" -I "$root/fullmatch_jax/hardware.py")}
+  extra=${FULLMATCH_EXTRA-$("$bin/python" -I "$root/fullmatch_jax/runtime/hardware.py")}
   wanted="$(cat "$root/requirements.txt" "$root/pyproject.toml" | cksum) $root $extra"
   if [[ ! -f $stamp || $(<"$stamp") != "$wanted" ]]; then
     echo "Installing into $root/.venv for ${extra:-the CPU}" >&2
@@ -42,6 +42,7 @@ case ${1:-} in
     "$bin/ruff" check .
     "$bin/ruff" format --check .
     "$bin/mypy"
+    "$bin/lint-imports" --no-cache --no-logo
     exec "$bin/python" -m pytest --numprocesses=2 "${@:2}"
     ;;
   *) exec "$bin/python" -m fullmatch_jax.main "$@" ;;

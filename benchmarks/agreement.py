@@ -1,6 +1,5 @@
 """Checks the accelerator's results against the CPU's."""
 
-import dataclasses
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -8,12 +7,15 @@ import numpy as np
 from jax.sharding import Mesh
 
 import fullmatch_jax
+from benchmarks import parts
 from fullmatch_jax import losses
+from fullmatch_jax.config import as_config
 from fullmatch_jax.data.resident import resident_batch
 from fullmatch_jax.data.sampling import Pool
-from fullmatch_jax.gpu import runtime as gpu
-from fullmatch_jax.training import devices, dispatch, experiment
-from fullmatch_jax.training.network import Network
+from fullmatch_jax.experiment import data as experiment
+from fullmatch_jax.runtime import devices
+from fullmatch_jax.runtime.gpu import runtime as gpu
+from fullmatch_jax.training import dispatch
 
 
 def relative_error(found, expected):
@@ -28,7 +30,7 @@ def relative_error(found, expected):
 def make_batch(config, mesh):
     """Samples and augments one step's images."""
     dataset, labeled = experiment.load_data(config)
-    sampler = experiment.create_sampler(config, ("weak", "strong"))
+    sampler = parts.create_learner(config, mesh)[1]
     shape, train = experiment.source_shape(config, 3), dataset.train
     pool = Pool(np.int32(0), train.labels, labeled.astype(np.int32))
     make = devices.jit(lambda *x: resident_batch(sampler, shape, mesh, *x), mesh)
@@ -44,7 +46,7 @@ def loss_gradient(mesh):
 
 def take_step(config, batch, mesh):
     """Returns the loss, the change of the weights and the batch statistics."""
-    learner = experiment.create_learner(Network(config, 10, 3), batch.labels, 1, mesh)
+    learner, _ = parts.create_learner(config, mesh)
     with jax.default_device(jax.devices("cpu")[0]):
         state = jax.device_get(jax.jit(learner.init)(0))
     inputs = devices.replicate((state, batch), mesh)
@@ -66,10 +68,8 @@ def agreement(**settings):
         labeled=np.concatenate([batch.labeled, batch.views["strong"]]),
         labels=np.concatenate([batch.labels, batch.hidden_labels]),
     )
-    plain = dataclasses.replace(
-        config, method="supervised", cuda_graph=False, fuse_layers=False
-    )
-    tuned = dataclasses.replace(plain, cuda_graph=True, fuse_layers=True)
+    plain = as_config(config, method="supervised", cuda_graph=False, fuse_layers=False)
+    tuned = as_config(plain, cuda_graph=True, fuse_layers=True)
     choices = [(plain, cpu), (plain, device), (tuned, device)]
     with ThreadPoolExecutor() as pool:  # Most of the time is the compiler's.
         steps = [pool.submit(take_step, x, labeled, mesh) for x, mesh in choices]

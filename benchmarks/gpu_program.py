@@ -19,11 +19,13 @@ import numpy as np
 from jax.experimental import topologies
 from jax.sharding import Mesh
 
+from benchmarks import parts
 from fullmatch_jax import load_config
 from fullmatch_jax.data.sampling import Pool
-from fullmatch_jax.gpu import runtime as gpu
-from fullmatch_jax.training import devices, dispatch, experiment, feeds
-from fullmatch_jax.training.network import Network
+from fullmatch_jax.experiment import data as experiment
+from fullmatch_jax.runtime import devices
+from fullmatch_jax.runtime.gpu import runtime as gpu
+from fullmatch_jax.training import dispatch, feeds
 
 H100 = """
 platform_name: "CUDA"
@@ -50,9 +52,7 @@ def compile_loop(config, num_classes=10, num_images=50_000):
         "h100", "cuda", target_config=H100, topology="1x1x1"
     )
     mesh = Mesh(topology.devices, ("batch",))
-    network, labels = Network(config, num_classes, 3), np.arange(num_classes)
-    learner = experiment.create_learner(network, labels, num_images, mesh)
-    sampler = experiment.create_sampler(config, learner.method.views)
+    learner, sampler = parts.create_learner(config, mesh, num_classes, num_images)
     shape = experiment.source_shape(config, 3)
     step = feeds.resident_step(learner, sampler, shape, mesh)
     tables = [np.empty(size, np.int32) for size in ((), num_images, config.num_labels)]

@@ -13,12 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 
 import fullmatch_jax
+from benchmarks import parts
 from benchmarks.agreement import agreement
 from benchmarks.profile import profile
 from fullmatch_jax import files, models
-from fullmatch_jax.training import devices, experiment, feeds, loop, metrics
-from fullmatch_jax.training.checkpoints import Checkpoints
-from fullmatch_jax.training.network import Network
+from fullmatch_jax.runs import logs
+from fullmatch_jax.runs.checkpoints import Checkpoints
+from fullmatch_jax.training import loop, metrics
 
 
 def seconds(function, choose=statistics.median, repeats=30):
@@ -66,7 +67,7 @@ def forward_cost(model, image_size):
             cost["values"] += result.size
         return result
 
-    backbone = models.create_backbone(model, models.Layers())
+    backbone = models.find_architecture(model).build(models.Layers(), 0)
     image = np.zeros((1, image_size, image_size, 3), np.float32)
     with nn.intercept_methods(count):
         jax.eval_shape(lambda: backbone.init(jax.random.key(0), image, False))
@@ -77,17 +78,11 @@ def overheads(config, steps, **settings):
     """The seconds of a step with each method, of a log line and of a checkpoint."""
     config = fullmatch_jax.load_config(config, **settings)
     fullmatch_jax.tune_process(config)
-    mesh, (dataset, labeled) = devices.create_mesh(), experiment.load_data(config)
-    network, labels = Network(config, 10, dataset.num_channels), dataset.train.labels
     advances, times = {}, {"fixmatch": [], "fullmatch": []}
     with contextlib.ExitStack() as stack:
         for config.method in times:
-            learner = experiment.create_learner(
-                network, labels[labeled], len(labels), mesh
-            )
-            state = devices.jit(learner.init, mesh)(0)
-            feed = feeds.create_feed(config, dataset, learner, mesh)
-            advances[config.method] = stack.enter_context(feed(state, labeled))
+            state, feed = parts.start_run(config)
+            advances[config.method] = stack.enter_context(feed)
         for turn in range(40):
             for method in sorted(times, reverse=turn % 2):
                 start = time.perf_counter()
@@ -95,8 +90,8 @@ def overheads(config, steps, **settings):
                 times[method].append((time.perf_counter() - start) / steps)
 
         folder = files.absolute_path(".")
-        log = stack.enter_context(contextlib.closing(metrics.MetricsLog(folder, 0)))
-        saver = stack.enter_context(Checkpoints(folder / "checkpoints", 3))
+        log = stack.enter_context(contextlib.closing(logs.MetricsLog(folder, 0)))
+        saver = stack.enter_context(Checkpoints(folder, 3))
         stalls, saves = [], []
         for step in range(1, 8):
             start = time.perf_counter()

@@ -7,13 +7,15 @@ import jax
 import numpy as np
 
 import fullmatch_jax
-from benchmarks import contestant
+from benchmarks import contestant, parts
 from fullmatch_jax import augment as augmentation
-from fullmatch_jax import hardware, losses
+from fullmatch_jax import losses
 from fullmatch_jax.data import streaming
 from fullmatch_jax.data.sampling import Pool
-from fullmatch_jax.training import devices, evaluation, experiment
-from fullmatch_jax.training.network import Network
+from fullmatch_jax.evaluation import scores as evaluation
+from fullmatch_jax.experiment import data as experiment
+from fullmatch_jax.experiment.network import Network
+from fullmatch_jax.runtime import devices, hardware
 
 
 def augment(data):
@@ -37,7 +39,7 @@ def feed(**settings):
     for _ in streaming.stream(
         dataset.train.images,
         experiment.source_shape(config, 3),
-        experiment.create_sampler(config, ("weak", "strong")),
+        parts.create_learner(config, devices.create_mesh())[1],
         Pool(np.int32(0), dataset.train.labels, labeled),
         range(config.num_steps),
         augment=True,
@@ -50,13 +52,12 @@ def evaluate(**settings):
     config = fullmatch_jax.load_config("cifar10", **settings)
     fullmatch_jax.tune_process(config)
     mesh = devices.create_mesh()
-    network = Network(config, 10, 3)
-    learner = experiment.create_learner(network, np.arange(10), 10, mesh)
+    learner, _ = parts.create_learner(config, mesh)
     state = devices.jit(learner.init, mesh)(0)
     score = evaluation.create_evaluator(
-        network.whole(mesh),
+        Network(config, 10, 3).whole(mesh),
         experiment.load_data(config).dataset.held_out,
-        network.image_shape,
+        learner.input_shape,
         mesh,
         config.eval_batch_size,
         keep_decoded=True,

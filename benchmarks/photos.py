@@ -18,10 +18,10 @@ from pathlib import Path
 import numpy as np
 from sklearn import linear_model, semi_supervised
 
-from fullmatch_jax.data import spreadsheet
-from fullmatch_jax.data.listing import Lister
-from fullmatch_jax.inference import scoring
-from fullmatch_jax.training import stored
+from fullmatch_jax.data.photos import spreadsheet
+from fullmatch_jax.data.photos.listing import Lister
+from fullmatch_jax.inference import stored
+from fullmatch_jax.runtime import devices
 
 LABELS, HELD_OUT, SKEW = 4, 50, 20
 POOLS = ("even", "graded", "dominant", "unrelated")
@@ -52,8 +52,8 @@ def draw(images, pool, seed, unrelated, tune):
 def scikit_learn(workdir):
     """Scores its two methods on the run's own features."""
     run = stored.open_run(workdir)
-    dataset, encoder = run.load_dataset(), scoring.Scorer(run.network).encoder
-    train, test = encoder.encode_held_out(
+    dataset, encoder = run.load_dataset(), run.network.encoder(devices.create_mesh())
+    train, test = encoder.encode_splits(
         {0: dataset.train, 1: dataset.held_out["test"]}
     ).values()
     models = {

@@ -7,8 +7,7 @@ from pathlib import Path
 import jax
 
 import fullmatch_jax
-from fullmatch_jax.training import devices, experiment, feeds
-from fullmatch_jax.training.network import Network
+from benchmarks import parts
 
 STEPS = 8
 # The first pattern that a kernel's name has decides.
@@ -24,11 +23,8 @@ def profile(config, folder, **settings):
     """Returns the milliseconds and kernels of a step. Kernels may overlap in time."""
     config = fullmatch_jax.load_config(config, **settings)
     fullmatch_jax.tune_process(config)
-    mesh, (dataset, labeled) = devices.create_mesh(), experiment.load_data(config)
-    network, labels = Network(config, 10, 3), dataset.train.labels
-    learner = experiment.create_learner(network, labels[labeled], len(labels), mesh)
-    state = devices.jit(learner.init, mesh)(0)
-    with feeds.create_feed(config, dataset, learner, mesh)(state, labeled) as advance:
+    state, feed = parts.start_run(config)
+    with feed as advance:
         state, _ = advance(state, STEPS)
         with jax.profiler.trace(folder):
             advance(state, STEPS)

@@ -16,7 +16,8 @@ import numpy as np
 from PIL import Image
 
 from benchmarks import data
-from fullmatch_jax.data import collection, photos
+from fullmatch_jax.data import photos
+from fullmatch_jax.data.photos import collection
 
 
 def write(root, count):
@@ -34,7 +35,7 @@ def read(root):
     os.environ["XDG_CACHE_HOME"] = str(root / "cache")
     start = time.perf_counter()
     found = collection.collect(photos.list_splits(root / "train")[0], 168)
-    collection.reopen(found.manifest)
+    found.open()
     peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return time.perf_counter() - start, peak
 

@@ -3,14 +3,13 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fullmatch_jax.config import Config, load_config
-
 if TYPE_CHECKING:
+    from fullmatch_jax.config import Config, load_config
+    from fullmatch_jax.experiment.process import tune_process
     from fullmatch_jax.fitting import fit
-    from fullmatch_jax.inference import Predictor, export, predict
-    from fullmatch_jax.process import tune_process
+    from fullmatch_jax.inference import Predictor, evaluate, export, predict
     from fullmatch_jax.reporting import report
-    from fullmatch_jax.training import evaluate, train
+    from fullmatch_jax.training import train
 
 __all__ = [
     "Config",
@@ -27,11 +26,12 @@ __all__ = [
 
 # Imported late, so that `fullmatch_jax.losses` needs neither Flax nor Orbax.
 _MODULES = {
+    "config": ("Config", "load_config"),
     "fitting": ("fit",),
-    "inference": ("Predictor", "export", "predict"),
-    "process": ("tune_process",),
+    "inference": ("Predictor", "evaluate", "export", "predict"),
+    "experiment.process": ("tune_process",),
     "reporting": ("report",),
-    "training": ("evaluate", "train"),
+    "training": ("train",),
 }
 
 

@@ -2,19 +2,18 @@
 
 import argparse
 import contextlib
+import importlib
 import logging
 import os
 import signal
 import sys
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import fullmatch_jax
 from fullmatch_jax import commands, terminal
-from fullmatch_jax.cpu import memory
 from fullmatch_jax.errors import DivergenceError, InputError
-
-_OVERRIDE = "--config."
+from fullmatch_jax.runtime.cpu import memory
 
 
 class _Parser(argparse.ArgumentParser):
@@ -29,13 +28,13 @@ def run(*subcommand: str) -> None:
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
     # Or paths in a bucket would go through TensorFlow wherever that is installed.
     os.environ.setdefault("EPATH_USE_TF", "0")
-    logging.getLogger("absl").addFilter(_is_news)
+    logging.getLogger("absl").addFilter(_should_log)
     # A file's name may be in no encoding at all.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     main([*subcommand, *sys.argv[1:]])
 
 
-def _is_news(record: logging.LogRecord) -> bool:
+def _should_log(record: logging.LogRecord) -> bool:
     """Drops what Orbax's threads each log of a failed save. `main` reports it."""
     is_orbax = record.getMessage().startswith("[process=")
     return not (is_orbax and record.levelno == logging.ERROR)
@@ -44,15 +43,23 @@ def _is_news(record: logging.LogRecord) -> bool:
 def main(argv: Sequence[str]) -> None:
     """Runs a command line, and reports a failure in one line."""
     try:
-        arguments, overrides = _split_overrides(argv)
+        # Late, so that `run` restarts the process before JAX is imported.
+        from fullmatch_jax.commands import flags
+
+        arguments, overrides = flags.parse_overrides(argv)
         parser = _Parser(prog="fullmatch", description=fullmatch_jax.__doc__)
-        commands.add_commands(parser.add_subparsers(title="commands", required=True))
+        subparsers = parser.add_subparsers(title="commands", required=True)
+        # A command imports only what it needs. Without one, the help lists them all.
+        for name in [x for x in arguments[:1] if x in commands.NAMES] or commands.NAMES:
+            importlib.import_module(f"{commands.__name__}.{name}").add_parser(
+                subparsers
+            )
         options = parser.parse_args(arguments)
         with _joining_hosts(options):
             if "takes_settings" in options:
                 options.run(options, overrides)
             elif overrides:
-                raise InputError(f"This command takes no {_OVERRIDE}KEY settings.")
+                raise InputError("This command takes no --config.KEY settings.")
             else:
                 options.run(options)
     except BrokenPipeError:  # As when the output goes to `head`.
@@ -72,22 +79,6 @@ def main(argv: Sequence[str]) -> None:
 def _joining_hosts(options: argparse.Namespace) -> contextlib.AbstractContextManager:
     if "coordinator" not in options:
         return contextlib.nullcontext()
-    from fullmatch_jax.training import hosts  # Late, so that --help is quick.
+    from fullmatch_jax.runtime import hosts
 
     return hosts.joined(options.coordinator, options.num_processes, options.process_id)
-
-
-def _split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
-    """Parts `--config.KEY=VALUE` and `--config.KEY VALUE` from the other arguments."""
-    others, overrides = [], {}
-    remaining = iter(argv)
-    for argument in remaining:
-        if argument.startswith(_OVERRIDE):
-            name, equals, value = argument.removeprefix(_OVERRIDE).partition("=")
-            value = value if equals else next(remaining, "--")
-            if value.startswith("--"):
-                raise InputError(f"{argument} needs a value, as in {argument}=VALUE.")
-            overrides[name] = value
-        else:
-            others.append(argument)
-    return others, overrides

@@ -1,224 +1,226 @@
-"""Every setting, with its default, meaning and limits."""
+"""The config: every setting but the methods' own, and the files that hold configs."""
 
-import dataclasses
-import difflib
+import contextlib
 import json
-import math
-import numbers
 import os
+import re
 import runpy
+import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Final, Literal, get_args, get_origin
+from typing import Any, Final, Literal
 
+from fullmatch_jax import models
 from fullmatch_jax.errors import InputError
+from fullmatch_jax.methods.interface import SWITCHES
+from fullmatch_jax.methods.registry import METHODS, AllOptions
+from fullmatch_jax.runs import migrations
+from fullmatch_jax.settings import setting
 
 PRETRAINED = "pretrained:"
 # What a run records in place of a method, a model or a dataset that Python passed.
 CUSTOM = "custom"
 # What `statistics=None` means in a new run.
 NEW_STATISTICS: Final = "measured"
-SWITCHES = ("alignment", "anl", "eml")
-MethodName = Literal[
-    "supervised",
-    "fixmatch",
-    "fullmatch",
-    "flexmatch",
-    "fullflex",
-    "uda",
-    "dash",
-    "remixmatch",
-    "comatch",
-    "simmatch",
-    "freematch",
-    "softmatch",
-    "adamatch",
-    "custom",
-]
 
 
-def _setting(
-    default: Any,
-    meaning: str,
-    *,
-    low: float = 0,
-    high: float = 2**31 - 1,
-    may_change: bool = False,
-) -> Any:
-    """Declares a setting. `may_change` lets a resumed run have another value."""
-    metadata = {"meaning": meaning, "limits": (low, high), "may_change": may_change}
-    return dataclasses.field(default=default, metadata=metadata)
+class Config(AllOptions):
+    """An experiment's settings, as a locked `ml_collections.ConfigDict`.
 
-
-@dataclasses.dataclass(slots=True, kw_only=True)
-class Config:
-    """An experiment. The defaults are the paper's recipe for CIFAR-10's network."""
+    The defaults are the paper's recipe for CIFAR-10's network.
+    """
 
     # Data. Paths may change on a resume because the data's content is compared.
-    dataset: str = _setting(
-        "digits", "digits, tfds:NAME, or folder:, npz: or idx:PATH", may_change=True
+    dataset: str = setting(
+        "digits",
+        "The data: digits, tfds:NAME, folder:PATH, npz:PATH or idx:PATH.",
+        may_change=True,
     )
-    data_dir: str | None = _setting(
-        None, "TFDS's folder, or that in which a relative path starts", may_change=True
+    data_dir: str | None = setting(
+        None, "TFDS's folder, or where a relative PATH starts.", may_change=True
     )
-    num_labels: int | None = _setting(
-        40, "labels to keep, equally many per class; none keeps all", low=1
+    num_labels: int | None = setting(
+        40, "How many labels to keep, equally many per class. None keeps all.", low=1
     )
-    labeled_indices: str | None = _setting(
-        None, "a .npy file that lists the labeled images", may_change=True
+    labeled_indices: str | None = setting(
+        None, "A .npy file with the indices of the labeled images.", may_change=True
     )
-    seed: int = _setting(0, "fixes the labeled subset, weights and batches")
-    image_size: int = _setting(32, "the side of the network's input", low=1, high=4096)
-    mean: tuple[float, ...] = _setting(
+    seed: int = setting(0, "Fixes the labeled subset, initial weights and batches.")
+    image_size: int = setting(32, "The side of the network's input.", low=1, high=4096)
+    mean: tuple[float, ...] = setting(
         (0.5,),
-        "the pixels' mean from 0 to 1, one or three; a pretrained model has its own",
+        "The pixel mean for normalization, from 0 to 1: one value or three. A "
+        "pretrained model uses its own.",
         high=1,
     )
-    std: tuple[float, ...] = _setting(
-        (0.25,), "their standard deviation, likewise", low=1e-3, high=1
+    std: tuple[float, ...] = setting(
+        (0.25,), "The pixel standard deviation, in the same form.", low=1e-3, high=1
     )
 
     # Augmentation.
-    augmentation: Literal["fullmatch", "torchssl"] = _setting(
-        "fullmatch", "the FullMatch authors' policy, or TorchSSL's stronger one"
+    augmentation: Literal["fullmatch", "torchssl"] = setting(
+        "fullmatch", "The FullMatch authors' RandAugment, or TorchSSL's stronger one."
     )
-    crop_fraction: float = _setting(
+    crop_fraction: float = setting(
         1.0,
-        "images are squashed to image_size over this, then cropped",
+        "Training images are resized to image_size / crop_fraction, then cropped.",
         low=0.25,
         high=1,
     )
-    crop_padding: int = _setting(4, "pixels of margin for the random crop", high=4096)
-    flip: bool = _setting(True, "mirror half of the images")
+    crop_padding: int = setting(4, "Pixels of padding for the random crop.", high=4096)
+    flip: bool = setting(True, "Flip half of the images horizontally.")
 
-    # Method.
-    method: MethodName = _setting(  # noqa: RUF009
-        "fullmatch", "how to learn; supervised uses the labels only"
+    # Method and network.
+    method: str = setting(
+        "fullmatch",
+        "The learning method. `supervised` uses only the labels.",
+        choices=(*METHODS, CUSTOM),
     )
-    threshold: float = _setting(0.95, "the confidence a pseudo-label needs", high=1)
-    uda_threshold: float = _setting(0.8, "the same for UDA", high=1)
-    unlabeled_weight: float = _setting(1.0, "scales the whole unlabeled loss")
-    penalty_weight: float = _setting(
-        1.0, "scales the own term of FreeMatch, CoMatch, SimMatch or ReMixMatch"
+    model: str = setting(
+        "wrn-28-2", f"The backbone: {PRETRAINED}HUB_NAME_OR_FOLDER, {models.NAMES}."
     )
-    alignment: bool | None = _setting(
-        None, "distribution alignment; none leaves it to the method"
-    )
-    anl: bool | None = _setting(None, "Adaptive Negative Learning, likewise")
-    eml: bool | None = _setting(None, "Entropy Meaning Loss, likewise")
-    anl_weight: float = _setting(1.0, "scales ANL (the paper's alpha)")
-    eml_weight: float = _setting(1.0, "scales EML (the paper's beta)")
-    anl_images: Literal["all", "accepted", "rejected"] = _setting(
-        "all", "ANL on all images, or those with or without a pseudo-label"
-    )
-    eml_classes: Literal["top_k", "all"] = _setting(
-        "top_k", "EML over the rest of ANL's top k, or all other classes"
-    )
-    eml_form: Literal["bce", "ce"] = _setting("bce", "EML's kind of cross-entropy")
-
-    # Network and optimizer.
-    model: str = _setting(
-        "wrn-28-2",
-        "wrn-DEPTH-WIDTH, resnet-DEPTH, shallow-WIDTH-WIDTH-WIDTH, or "
-        "pretrained:HUB_NAME_OR_FOLDER",
-    )
-    freeze_backbone: bool = _setting(
-        False, "train only a head, on a pretrained model's cached features"
-    )
-    cached_views: int = _setting(
-        4, "strong views of each image for a frozen backbone", low=1, high=64
-    )
-    stochastic_depth: float = _setting(
-        0.0, "the chance of skipping a transformer's last branch", high=0.9
-    )
-    precision: Literal["auto", "float32", "bfloat16"] = _setting(
-        "auto", "of the training passes; auto is bfloat16 on accelerators that have it"
-    )
-    weak_pass: Literal["separate", "joint"] = _setting(
-        "separate", "joint runs the weak view with the others, as the paper's code does"
-    )
-    num_steps: int = _setting(2**20, "the length of the run", low=1)
-    batch_size: int = _setting(64, "labeled images per step, over all devices", low=1)
-    unlabeled_ratio: int = _setting(7, "unlabeled images per labeled one", low=1)
-    optimizer: Literal["sgd", "adamw", "muon"] = _setting(
-        "sgd", "sgd is Nesterov's; muon leaves all but the hidden kernels to Adam"
-    )
-    learning_rate: float = _setting(0.03, "at the peak of the schedule")
-    adam_learning_rate: float = _setting(0.01, "likewise, for what muon leaves to Adam")
-    schedule: Literal["cosine", "linear"] = _setting(
-        "cosine", "FixMatch's cosine ends at a fifth of the rate, and linear at 0"
-    )
-    warmup_fraction: float = _setting(
-        0.0, "the share of the run in which the rate rises from 0", high=0.9
-    )
-    backbone_rate: float = _setting(1.0, "scales the rate of all but the head")
-    layer_decay: float = _setting(
-        1.0, "scales the rate once for each block from the head down", high=1
-    )
-    momentum: float = _setting(0.9, "of SGD or Muon, or AdamW's first decay", high=1)
-    weight_decay: float = _setting(5e-4, "of the kernels; decoupled except in SGD")
-    average_decay: float = _setting(0.999, "of the averaged weights", high=1)
-    batch_norm_decay: float = _setting(0.999, "of batch norm's statistics", high=1)
-    statistics: Literal["running", "measured"] | None = _setting(
+    init_from: str | None = setting(
         None,
-        "batch norm's in scoring: measured for the EMA weights, or the running "
-        "averages, as in the paper; none is measured, or what a stored run has",
+        "A run folder whose EMA weights this run starts from. The head is new if the "
+        "classes differ.",
+    )
+    freeze_backbone: bool = setting(
+        False, "Train only a head, on a pretrained backbone's cached features."
+    )
+    cached_views: int = setting(
+        4, "Strong views to cache per image, for a frozen backbone.", low=1, high=64
+    )
+    stochastic_depth: float = setting(
+        0.0, "The drop-path rate of a transformer's last block.", high=0.9
+    )
+    precision: Literal["auto", "float32", "bfloat16"] = setting(
+        "auto",
+        "The training precision. `auto` is bfloat16 where an accelerator has it.",
+    )
+    weak_pass: Literal["separate", "joint"] = setting(
+        "separate",
+        "`joint` runs the weak view in one batch with the others, as the paper's code "
+        "does. `separate` saves its backward pass.",
+    )
+
+    # Optimization.
+    num_steps: int = setting(2**20, "The length of the run, in steps.", low=1)
+    minutes: float | None = setting(
+        None,
+        "The length of the run in minutes of training, in place of num_steps.",
+        low=1e-3,
+    )
+    batch_size: int = setting(64, "Labeled images per step, over all devices.", low=1)
+    unlabeled_ratio: int = setting(7, "Unlabeled images per labeled one.", low=1)
+    optimizer: Literal["sgd", "adamw", "muon"] = setting(
+        "sgd",
+        "`sgd` has Nesterov momentum. `muon` updates the hidden kernels, and leaves "
+        "the other parameters to Adam.",
+    )
+    learning_rate: float = setting(0.03, "The peak learning rate.")
+    adam_learning_rate: float = setting(
+        0.01, "With `muon`, the peak rate of the parameters that Adam updates."
+    )
+    schedule: Literal["cosine", "linear"] = setting(
+        "cosine", "FixMatch's cosine ends at a fifth of the peak, and `linear` at 0."
+    )
+    warmup_fraction: float = setting(
+        0.0, "The fraction of the run in which the rate rises from 0.", high=0.9
+    )
+    backbone_rate: float = setting(1.0, "Multiplies the backbone's learning rate.")
+    layer_decay: float = setting(
+        1.0, "Layer-wise decay: multiplies the rate per block below the head.", high=1
+    )
+    momentum: float = setting(0.9, "SGD's or Muon's momentum, or AdamW's b1.", high=1)
+    weight_decay: float = setting(
+        5e-4, "Weight decay of the kernels. It is decoupled, except in SGD."
+    )
+    average_decay: float = setting(0.999, "The decay of the weights' EMA.", high=1)
+    batch_norm_decay: float = setting(
+        0.999, "The decay of batch norm's running statistics.", high=1
+    )
+    statistics: Literal["running", "measured"] | None = setting(
+        None,
+        "Batch-norm statistics for evaluation. `running` uses the training averages, "
+        "as the paper does, and `measured` recomputes them for the EMA weights. None "
+        "is `measured` in a new run, and what a resumed run began with.",
         may_change=True,
     )
 
     # Speed and memory. None of these changes the experiment.
-    feed: Literal["auto", "resident", "streaming"] = _setting(
-        "auto", "auto keeps up to 3 GiB of pixels on each CPU or GPU", may_change=True
-    )
-    augment_on: Literal["auto", "host", "device"] = _setting(
-        "auto", "for streaming; auto is the device on GPUs only", may_change=True
-    )
-    reader_threads: int | None = _setting(
-        None, "for decoding; none is one per core", low=1, high=4096, may_change=True
-    )
-    rematerialize: bool = _setting(
-        False, "save memory by computing activations twice", may_change=True
-    )
-    cuda_graph: bool | None = _setting(
-        None,
-        "run resident steps as one CUDA graph; none is on for one Hopper GPU",
+    feed: Literal["auto", "resident", "streaming"] = setting(
+        "auto",
+        "Keep the images on the devices, or stream them. `auto` keeps up to 3 GiB.",
         may_change=True,
     )
-    fuse_layers: bool | None = _setting(
-        None, "a Pallas kernel for WRN-28-2's layers, likewise", may_change=True
+    augment_on: Literal["auto", "host", "device"] = setting(
+        "auto",
+        "Where streamed images are augmented. `auto` is the device on GPUs only.",
+        may_change=True,
+    )
+    reader_threads: int | None = setting(
+        None,
+        "Threads that decode images. None is one per core.",
+        low=1,
+        high=4096,
+        may_change=True,
+    )
+    rematerialize: bool = setting(
+        False, "Save memory by recomputing activations.", may_change=True
+    )
+    cuda_graph: bool | None = setting(
+        None,
+        "Run resident steps as one CUDA graph. None is on for one Hopper GPU.",
+        may_change=True,
+    )
+    fuse_layers: bool | None = setting(
+        None,
+        "Use a fused kernel for WRN-28-2's layers. None is on for one Hopper GPU.",
+        may_change=True,
     )
 
     # Bookkeeping.
-    log_every: int = _setting(512, "steps between log lines", low=1, may_change=True)
-    eval_every: int = _setting(
-        5120, "steps between evaluations", low=1, may_change=True
+    log_every: int = setting(512, "Steps between log lines.", low=1, may_change=True)
+    eval_every: int = setting(
+        5120, "Steps between evaluations.", low=1, may_change=True
     )
-    checkpoint_every: int = _setting(
-        5120, "steps between checkpoints", low=1, may_change=True
+    checkpoint_every: int = setting(
+        5120, "Steps between checkpoints.", low=1, may_change=True
     )
-    keep_checkpoints: int = _setting(
-        3, "how many of the latest checkpoints stay", low=1, may_change=True
+    keep_checkpoints: int = setting(
+        3, "How many of the latest checkpoints to keep.", low=1, may_change=True
     )
-    eval_batch_size: int = _setting(
-        256, "images per device in evaluation", low=1, may_change=True
+    eval_batch_size: int = setting(
+        256, "Images per device in evaluation.", low=1, may_change=True
     )
 
+    def __setitem__(self, name: str, value: Any) -> None:
+        # `minutes` takes precedence, so setting `num_steps` clears it.
+        if name == "num_steps" and self.get("minutes"):
+            self.minutes = None
+        super().__setitem__(name, value)
 
-SETTINGS = {field.name: field for field in dataclasses.fields(Config)}
+    @property
+    def max_steps(self) -> int:
+        """The longest run in which the sampler's 32-bit positions do not overflow."""
+        return (2**32 - 1) // (self.batch_size * self.unlabeled_ratio)
+
+
+SETTINGS = Config.declared()
+# Also any other `ConfigDict`, with some of the settings.
 ConfigLike = Config | Mapping[str, Any]
 
 
 def as_config(config: ConfigLike, **overrides: Any) -> Config:
     """Returns a checked copy. Values may be text, as typed on a command line."""
-    values = dataclasses.asdict(config) if isinstance(config, Config) else dict(config)
-    values |= overrides
-    for name in values:
-        if name not in SETTINGS:
-            similar = difflib.get_close_matches(str(name), SETTINGS, n=1)
-            hint = f"Did you mean {similar[0]}?" if similar else "--help lists them."
-            raise InputError(f"Unknown setting {name!r}. {hint}")
-    checked = Config(**{name: _check(name, value) for name, value in values.items()})
+    if "num_steps" in overrides:
+        minutes = overrides.setdefault("minutes", None)
+        if SETTINGS["minutes"].check(minutes):
+            raise InputError("Give either minutes or num_steps.")
+    values = dict(config) | overrides
+    Config.check_names(values)
+    checked = Config(**{name: SETTINGS[name].check(x) for name, x in values.items()})
     _check_together(checked)
     return checked
 
@@ -229,22 +231,24 @@ def load_config(name: str | os.PathLike[str], /, **overrides: Any) -> Config:
         config = _recorded_config(Path(name))
     else:
         config = call_file(name, "config", shipped_configs())
-    if not isinstance(config, Config) and not hasattr(config, "keys"):
-        raise InputError(f"get_config() of {name} must return a Config or a dict.")
+    if not hasattr(config, "keys"):
+        raise InputError(f"get_config() of {name} must return a ConfigDict or a dict.")
     if overrides.get("method") == "supervised":  # So that any config has a baseline.
         overrides = dict.fromkeys(SWITCHES) | overrides
     return as_config(config, **overrides)
 
 
 def call_file(name: str | os.PathLike[str], kind: str, shipped: dict[str, Path]) -> Any:
-    """Calls `get_KIND()` of a shipped file or of the user's."""
-    path = shipped.get(str(name), Path(name))
+    """Calls `get_KIND()` of a shipped file or a user's. `FILE.py:TEXT` passes TEXT."""
+    name, *arguments = re.split(r"(?<=\.py):", str(name), maxsplit=1)
+    path = shipped.get(name, Path(name))
     if not path.is_file():
         raise InputError(
-            f"No {kind} {str(name)!r}. Give a file, or one of: {', '.join(shipped)}."
+            f"No {kind} {name!r}. Give a file, or one of: {', '.join(shipped)}."
         )
     try:
-        return runpy.run_path(str(path))[f"get_{kind}"]()
+        with _importing_from(path.absolute().parents[:2]):
+            return runpy.run_path(str(path))[f"get_{kind}"](*arguments)
     except Exception as error:
         reason = traceback.format_exception_only(error)[-1].strip()
         raise InputError(f"Cannot call get_{kind}() of {path}: {reason}") from error
@@ -260,71 +264,40 @@ def shipped_configs(subfolder: str = "") -> dict[str, Path]:
     return {path.stem: path for path in sorted((folder / subfolder).glob("*.py"))}
 
 
-def _recorded_config(path: Path) -> Any:
+@contextlib.contextmanager
+def _importing_from(folders: Sequence[Path]) -> Iterator[None]:
+    """Lets a config extend its neighbor, as in `from configs import default`."""
+    before = list(sys.path)
+    sys.path += map(str, folders)
     try:
-        # Format 1 had no such setting, and no other way.
-        return {"statistics": "running"} | json.loads(path.read_bytes())["config"]
+        yield
+    finally:
+        sys.path[:] = before
+
+
+def _recorded_config(path: Path) -> dict[str, Any]:
+    try:
+        config = migrations.upgrade(json.loads(path.read_bytes()))["config"]
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise InputError(f"Cannot read {path} as a run's record: {error!r}") from error
+    return config | {"minutes": None}  # A repeat takes the steps that the run took.
 
 
 def _check_together(config: Config) -> None:
     """Refuses settings that are sound one by one, and make no sense together."""
-    if config.num_steps * config.batch_size * config.unlabeled_ratio >= 2**32:
+    if not config.minutes and config.num_steps > config.max_steps:
         raise InputError(
             "num_steps * batch_size * unlabeled_ratio must stay below 2^32 images."
         )
-    if config.freeze_backbone and not config.model.startswith(PRETRAINED):
-        raise InputError(f"freeze_backbone needs a model named {PRETRAINED}NAME.")
-    if config.freeze_backbone and config.method == "remixmatch":
-        raise InputError(
-            "remixmatch turns images, so it cannot work with freeze_backbone."
-        )
+    if config.freeze_backbone:
+        if not config.model.startswith(PRETRAINED):
+            raise InputError(f"freeze_backbone needs a model named {PRETRAINED}NAME.")
+        if config.method in METHODS and METHODS[config.method].needs_pixels:
+            raise InputError(
+                f"{config.method} transforms pixels, so it cannot use freeze_backbone."
+            )
     for name in SWITCHES:
-        if config.method == "supervised" and getattr(config, name):
+        if config.method == "supervised" and config[name]:
             raise InputError(
                 f"{name} needs unlabeled images, and supervised uses none."
             )
-
-
-def _check(name: str, value: Any) -> Any:
-    field = SETTINGS[name]
-    try:
-        return _convert(value, field.type, *field.metadata["limits"])
-    except ValueError as expected:
-        raise InputError(f"{name} must be {expected}, not {value!r}.") from None
-
-
-def _convert(value: Any, kind: Any, low: float, high: float) -> Any:
-    """Converts to `kind`, or raises a ValueError that says what was expected."""
-    options = get_args(kind)
-    if type(None) in options:
-        if str(value).lower() == "none":
-            return None
-        return _convert(value, options[0], low, high)
-    if get_origin(kind) is Literal:
-        if value not in options:
-            raise ValueError(f"one of {', '.join(options)}")
-        return value
-    if get_origin(kind) is tuple:
-        parts = str(value).strip("()[], ").replace(",", " ").split()
-        parts = list(value) if isinstance(value, tuple | list) else parts
-        if len(parts) not in (1, 3):
-            raise ValueError("one number or three")
-        return tuple(_convert(part, float, low, high) for part in parts)
-    if kind is bool:
-        if str(value).lower() not in ("true", "false", "1", "0"):
-            raise ValueError("true or false")
-        return str(value).lower() in ("true", "1")
-    if kind is str:
-        if not isinstance(value, str | os.PathLike):
-            raise ValueError("text")
-        return os.fspath(value)
-    try:
-        number = float(value if isinstance(value, numbers.Real) else str(value))
-    except ValueError:
-        number = math.nan
-    if not low <= number <= high or (kind is int and not number.is_integer()):
-        noun = "a whole number" if kind is int else "a number"
-        raise ValueError(f"{noun} from {low} to {high}")
-    return kind(number)

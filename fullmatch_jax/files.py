@@ -2,11 +2,12 @@
 
 import contextlib
 import io
+import json
 import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import fsspec
 import numpy as np
@@ -124,6 +125,19 @@ def replacing(path: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:
         yield (partial := Path(folder, path.name))
         partial.replace(path)
+
+
+def read_json(path: epath.Path) -> dict[str, Any]:
+    """Reads a JSON file. One that is not there is empty."""
+    try:
+        return json.loads(path.read_bytes()) if path.exists() else {}
+    except ValueError as error:
+        raise InputError(f"Cannot read {path}: {error}") from error
+
+
+def write_json(path: epath.Path, value: Any) -> None:
+    """Writes a JSON file whole or not at all."""
+    write_whole(path, json.dumps(value, indent=2).encode() + b"\n")
 
 
 def read_array(path: epath.Path) -> np.ndarray:

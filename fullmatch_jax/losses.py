@@ -190,10 +190,10 @@ def eml_loss(
     if k is not None:
         rivals &= ~negative_labels(weak, k)
     num_rivals = jnp.maximum(rivals.sum(axis=-1, keepdims=True), 1)
-    share = jnp.sum(p, axis=-1, where=rivals, keepdims=True) / num_rivals
-    costs = -share * log_p
+    target = jnp.sum(p, axis=-1, where=rivals, keepdims=True) / num_rivals
+    costs = -target * log_p
     if form == "bce":
-        costs -= (1 - share) * log_not_p
+        costs -= (1 - target) * log_not_p
 
     active = rivals & (p <= jnp.square(threshold))
     weights = _image_weights(weak, threshold, mask)[..., None] * active

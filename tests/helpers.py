@@ -12,7 +12,7 @@ import numpy as np
 from orbax.checkpoint import v1 as ocp
 from PIL import Image
 
-BACKBONES = Path(__file__).parent / "data" / "backbones"
+BACKBONES = Path(__file__).parent / "testdata" / "backbones"
 TINY = {
     "method": "fullflex",
     "model": "wrn-10-0.25",

@@ -14,10 +14,10 @@ from hypothesis.extra.numpy import arrays
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from fullmatch_jax import losses
-from fullmatch_jax.methods import adaptive
+from fullmatch_jax.methods import flexmatch
 
 # What the authors' MegEngine code (megvii-research/FullMatch, c54c0b9) computes.
-REFERENCE = dict(np.load(Path(__file__).parent / "data" / "reference_losses.npz"))
+REFERENCE = dict(np.load(Path(__file__).parent / "testdata" / "reference_losses.npz"))
 CASES = sorted({key.split("/")[0] for key in REFERENCE})
 WEAK = REFERENCE["ten_classes/weak_logits"]
 STRONG = REFERENCE["ten_classes/strong_logits"]
@@ -73,7 +73,7 @@ def test_matches_the_authors_code(name):
     }
     weak, threshold = case["weak_logits"], case["threshold"]
     if "class_progress" in case:
-        thresholds = adaptive.curriculum_thresholds(case["class_progress"], threshold)
+        thresholds = flexmatch.curriculum_thresholds(case["class_progress"], threshold)
         mask = losses.confidence_mask(weak, thresholds[weak.argmax(axis=1)])
         out, gradients = values_and_gradients(
             weak, case["strong_logits"], threshold, mask

@@ -5,6 +5,7 @@ computed in integers, so that a host and an accelerator give the same ones.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
@@ -25,7 +26,8 @@ def autocontrast(image: Array, _: Array) -> Array:
     low = rows.min(axis=0).reshape(width, -1).min(axis=0).astype(jnp.int32)
     span = rows.max(axis=0).reshape(width, -1).max(axis=0) - low
     # Rounded up, the gain is exact for every level.
-    gain = -(-(255 << _FRACTION_BITS) // jnp.where(span > 0, span, 255))
+    divisor = jnp.where(span > 0, span, 255)
+    gain = ((255 << _FRACTION_BITS) + divisor - 1) // divisor
     shifted = rows - jnp.tile(jnp.where(span > 0, low, 0), width)
     stretched = shifted * jnp.tile(gain, width) >> _FRACTION_BITS
     return stretched.astype(jnp.uint8).reshape(image.shape)
@@ -73,7 +75,7 @@ def sharpness(image: Array, factor: Array) -> Array:
     columns = pixels[:-2] + pixels[1:-1] + pixels[2:]
     box = columns[:, : -2 * n] + columns[:, n:-n] + columns[:, 2 * n :]
     inner = pixels[1:-1, n:-n]
-    blurred = (box + 4 * inner + 6) * -(-(2**18) // 13) >> 18  # A division by 13.
+    blurred = (box + 4 * inner + 6) * math.ceil(2**18 / 13) >> 18  # A division by 13.
     return rows.at[1:-1, n:-n].set(_blend(blurred, inner, factor)).reshape(image.shape)
 
 

@@ -90,12 +90,10 @@ class Augmenter:
         return operations.cutout(image, center, size, self.policy.cutout_fill)
 
 
-def resized_crop(
-    key: Array, image: Array, side: int, least: Array, most: Array
-) -> Array:
-    """Resizes a random part whose sides are `least` to `most` of the image's."""
+def resized_crop(key: Array, image: Array, side: int, low: Array, high: Array) -> Array:
+    """Resizes a random part whose sides are `low` to `high` of the image's."""
     size_draw, place_draw = jax.random.uniform(key, (2, 2))
-    fraction = least + size_draw * (most - least)
+    fraction = low + size_draw * (high - low)
     resized = jax.image.scale_and_translate(
         image.astype(jnp.float32),
         (side, side, image.shape[2]),

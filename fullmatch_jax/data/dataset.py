@@ -32,11 +32,12 @@ class Reading(NamedTuple):
     """How a run reads files. It is stored, so that no later default changes the run."""
 
     pixels: PixelRecipe = TOP_8_BITS
-    # Formats 1 and 2 list a `folder:` by exact split names and fewer endings, leave in
-    # copies of held-out images, and normalize the pixels for every backbone.
-    before_format_3: bool = False
     # A `folder:`'s files that a held-out split has too, by their paths below it.
     copies: tuple[str, ...] = ()
+    # Whether a `folder:` knows only the splits train, val and test, and fewer endings.
+    exact_names: bool = False
+    # Whether a pretrained backbone's `do_normalize: false` is ignored.
+    always_normalize: bool = False
 
 
 class Dataset(NamedTuple):
@@ -48,6 +49,11 @@ class Dataset(NamedTuple):
     held_out: dict[str, Split]  # "test", and "val" if there is one.
     reading: Reading = Reading()
     notes: tuple[str, ...] = ()  # What the reader found and left out, for the user.
+
+    def fingerprints(self) -> dict[str, str]:
+        """Returns a hash of each split."""
+        splits = {"train": self.train, **self.held_out}
+        return {f"{name} split": split.fingerprint for name, split in splits.items()}
 
 
 def fingerprint(*arrays: np.ndarray) -> str:

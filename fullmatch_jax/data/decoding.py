@@ -34,7 +34,9 @@ _MAX_CONVERTED_PIXELS = 64_000_000  # Deep and transparent images need several c
 _LARGE_PIXELS = 2**24
 _one_large_image = threading.Lock()  # Several at once could fill the memory.
 _JPEG_START, _JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
-_OUTLIERS = 0.001  # The share of an image's values, at either end, that may be clipped.
+_OUTLIERS = (
+    0.001  # The fraction of an image's values, at either end, that may be clipped.
+)
 _NO_DATA = -9999  # Maps mark missing pixels with this, or with less.
 _FAINT = 48  # The least difference in brightness at which a drawing shows well.
 
@@ -63,7 +65,7 @@ TOP_8_BITS = PixelRecipe(0, 2**16)
 
 
 class Survey(NamedTuple):
-    """What one image asks of the recipe. Most ask nothing."""
+    """What one image asks of the recipe."""
 
     low: float | None = None
     high: float | None = None
@@ -100,8 +102,8 @@ def is_image(file: IO[bytes]) -> bool:
     return True
 
 
-def survey(content: Content, name: str) -> Survey:
-    """Looks at an image, and decodes it only if it is deep or transparent."""
+def survey(content: Content, name: str) -> Survey | None:
+    """Decodes a deep or transparent image. Gives None for one that needs no recipe."""
     with _opened(content, name, 1) as image:
         if (values := _deep_values(image, content)) is not None:
             return _survey_range(values)
@@ -110,14 +112,16 @@ def survey(content: Content, name: str) -> Survey:
             counts = np.array(grey.histogram(alpha.point(lambda x: 255 * (x > 16))))
             if 0 < counts.sum() < 0.995 * image.width * image.height:
                 return Survey(brightness=float(np.average(range(256), weights=counts)))
-    return Survey()
+            if alpha.getextrema() != (255, 255):
+                return Survey()
+    return None
 
 
-def choose_recipe(surveys: Iterable[Survey]) -> PixelRecipe:
+def choose_recipe(surveys: Iterable[Survey | None]) -> PixelRecipe:
     """Finds the recipe under which all of some images keep their contrast."""
     lows, highs, drawings = (
         [x for x in values if x is not None]
-        for values in zip(Survey(), *surveys, strict=True)
+        for values in zip(Survey(), *filter(None, surveys), strict=True)
     )
     visible = (x for x in (255, 0) if all(abs(x - y) >= _FAINT for y in drawings))
     recipe = PixelRecipe(background=next(visible, 128))

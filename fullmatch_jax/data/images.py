@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from PIL import Image
 
-from fullmatch_jax import hardware
-from fullmatch_jax.data.dataset import EncodedImages
+from fullmatch_jax.data.dataset import EncodedImages, fingerprint
 from fullmatch_jax.data.decoding import TOP_8_BITS, open_image
+from fullmatch_jax.runtime import hardware
 
 Shape = tuple[int, ...]  # An image's is its height, width and channels.
 
@@ -66,9 +66,17 @@ def thumbnail(image: Image.Image, side: int) -> bytes:
     return content.getvalue()
 
 
-def digest(thumbnail: bytes) -> str:
-    """Returns what two images share if they count as the same."""
-    return hashlib.sha256(thumbnail).hexdigest()[:32]
+def digest(content: bytes) -> str:
+    """Returns a hash. Two images count as the same if their thumbnails' are equal."""
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
+def content_digest(images: np.ndarray | EncodedImages, index: int) -> str:
+    """Returns a hash of one image. `fit`'s photos know theirs without being read."""
+    if isinstance(images, np.ndarray):
+        return fingerprint(images[index])
+    known = getattr(images, "digests", None)
+    return known[index] if known else digest(images.read(index))
 
 
 def squash(image: Image.Image, height: int, width: int) -> Image.Image:

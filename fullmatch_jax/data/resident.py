@@ -12,7 +12,7 @@ from fullmatch_jax.methods.interface import Batch
 def resident_batch(
     sampler: Sampler, shape: Shape, mesh: Mesh, pool: Pool, pixels: Array, step: Array
 ) -> Batch:
-    """Makes a step's batch, each device its own share.
+    """Makes a step's batch, each device its own shard.
 
     Args:
         sampler: Chooses and augments.
@@ -25,13 +25,13 @@ def resident_batch(
     """
     (axis,) = mesh.axis_names
 
-    def make_share(pool: Pool, pixels: Array, step: Array) -> Batch:
+    def make_shard(pool: Pool, pixels: Array, step: Array) -> Batch:
         draws = sampler.draw(pool, step, lax.axis_index(axis), mesh.size)
         labeled, unlabeled = (pixels[d.indices].reshape(-1, *shape) for d in draws)
         return sampler.augment(pool.seed, draws, (labeled, unlabeled))
 
     return jax.shard_map(
-        make_share,
+        make_shard,
         mesh=mesh,
         in_specs=PartitionSpec(),
         out_specs=PartitionSpec(axis),

@@ -27,6 +27,7 @@ _PURPOSES = (
     "weak",
     "strong",
     "second_strong",
+    "labeled_strong",
 )
 
 
@@ -44,7 +45,7 @@ class Draw(NamedTuple):
     positions: Array
     indices: Array
     labels: Array
-    slots: Array  # Where they stand in the set that they were drawn from.
+    subset_indices: Array  # Where they stand in the set that they were drawn from.
 
 
 class Views(Protocol):
@@ -62,7 +63,7 @@ class Sampler:
     Attributes:
         num_labeled: Labeled images per step, over all devices.
         num_unlabeled: Unlabeled images, likewise.
-        views: The views to make of each unlabeled image.
+        views: The names of those to make, beside the labeled images' weak view.
         augmenter: Makes them.
         hides_labels: Whether the run keeps some labels from the model. If not,
             metrics get none, since learned labels say nothing of pseudo-labels.
@@ -75,21 +76,21 @@ class Sampler:
     hides_labels: bool = True
 
     def draw(
-        self, pool: Pool, step: ArrayLike, share: ArrayLike = 0, num_shares: int = 1
+        self, pool: Pool, step: ArrayLike, shard: ArrayLike = 0, num_shards: int = 1
     ) -> tuple[Draw, Draw]:
-        """Chooses one of `num_shares` equal parts of a step's two sets of images."""
+        """Chooses one of `num_shards` equal parts of a step's two sets of images."""
 
         def choose(count: int, purpose: str, size: int) -> tuple[Array, Array]:
-            rows = count // num_shares
-            start = jnp.uint32(step) * count + jnp.uint32(share) * rows
+            rows = count // num_shards
+            start = jnp.uint32(step) * count + jnp.uint32(shard) * rows
             positions = start + jnp.arange(rows, dtype=jnp.uint32)
             return positions, shuffle(_key_for(pool.seed, purpose), positions, size)
 
-        positions, slots = choose(
+        positions, subset_indices = choose(
             self.num_labeled, "labeled order", len(pool.labeled_indices)
         )
-        indices = pool.labeled_indices[slots]
-        labeled = Draw(positions, indices, pool.labels[indices], slots)
+        indices = pool.labeled_indices[subset_indices]
+        labeled = Draw(positions, indices, pool.labels[indices], subset_indices)
         positions, indices = choose(
             self.num_unlabeled, "unlabeled order", len(pool.labels)
         )
@@ -100,21 +101,21 @@ class Sampler:
     ) -> Batch:
         """Makes a batch from `draw`'s result and the uint8 images that it chose."""
 
-        def make(view: str, purpose: str, draw: Draw, images: Array) -> Array:
+        def make(name: str) -> Array:
+            which = 0 if name.startswith("labeled") else 1
             fold_in = jax.vmap(jax.random.fold_in, in_axes=(None, 0))
-            keys = fold_in(_key_for(seed, purpose), draw.positions)
-            return map_images(
-                getattr(self.augmenter, view.removeprefix("second_")), keys, images
-            )
+            keys = fold_in(_key_for(seed, name), draws[which].positions)
+            view = self.augmenter.strong if "strong" in name else self.augmenter.weak
+            return map_images(view, keys, images[which])
 
         labeled, unlabeled = draws
         return Batch(
-            labeled=make("weak", "labeled", labeled, images[0]),
+            labeled=make("labeled"),
             labels=labeled.labels,
-            views={view: make(view, view, unlabeled, images[1]) for view in self.views},
+            views={name: make(name) for name in self.views},
             indices=unlabeled.indices,
             hidden_labels=jnp.where(self.hides_labels, unlabeled.labels, UNLABELED),
-            slots=labeled.slots,
+            subset_indices=labeled.subset_indices,
         )
 
 

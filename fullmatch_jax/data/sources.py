@@ -5,11 +5,16 @@ from collections.abc import Mapping
 import numpy as np
 
 from fullmatch_jax import files
-from fullmatch_jax.data import arrays, folder, tfds
+from fullmatch_jax.data import arrays, tfds
 from fullmatch_jax.data.dataset import UNLABELED, Dataset, Reading
+from fullmatch_jax.data.photos import folder
 from fullmatch_jax.errors import InputError
 
 OwnDataset = Dataset | Mapping[str, np.ndarray]
+
+# The datasets that are named KIND:PATH. `folder` has options, and so a branch below.
+_FILE_LOADERS = {"npz": arrays.load_npz, "idx": arrays.load_idx}
+_PATH_KINDS = ("folder", *_FILE_LOADERS)
 
 
 def load_dataset(
@@ -28,16 +33,12 @@ def load_dataset(
         return folder.load_folder(
             files.absolute_path(location, data_dir or ""), reading, num_threads
         )
-    if kind == "npz" and location:
-        return arrays.load_npz(files.absolute_path(location, data_dir or ""))
-    if kind == "idx" and location:
-        return arrays.load_idx(files.absolute_path(location, data_dir or ""))
+    if kind in _FILE_LOADERS and location:
+        return _FILE_LOADERS[kind](files.absolute_path(location, data_dir or ""))
     if name == "custom":
         raise InputError("The run has a dataset of its own. Pass that, from Python.")
-    raise InputError(
-        f"Unknown dataset {name!r}. Use digits, tfds:NAME, folder:PATH, npz:PATH "
-        "or idx:PATH."
-    )
+    known = ", ".join(["digits", "tfds:NAME", *(f"{x}:PATH" for x in _PATH_KINDS)])
+    raise InputError(f"Unknown dataset {name!r}. Use one of: {known}.")
 
 
 def own_dataset(dataset: OwnDataset) -> Dataset:
@@ -59,6 +60,6 @@ def own_dataset(dataset: OwnDataset) -> Dataset:
 def absolute_name(name: str, data_dir: str | None) -> str:
     """Returns a name for the same dataset that holds in any working directory."""
     kind, _, location = name.partition(":")
-    if kind in ("folder", "npz", "idx") and location:
+    if kind in _PATH_KINDS and location:
         return f"{kind}:{files.absolute_path(location, data_dir or '')}"
     return name

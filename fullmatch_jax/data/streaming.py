@@ -1,4 +1,4 @@
-"""The streaming feed: tf.data makes this host's share of each batch, by index."""
+"""The streaming feed: tf.data makes this host's shard of each batch, by index."""
 
 import functools
 import math
@@ -42,14 +42,14 @@ def stream(
         augment: Whether to yield a `Batch`, or the draws and images from which
             `sampler.augment` makes one.
         num_threads: How many tasks run at once.
-        host: Which share of each batch to make.
-        num_hosts: Into how many shares it is split.
+        host: Which shard of each batch to make.
+        num_hosts: Into how many shards it is split.
     """
     tf = tensorflow.import_tensorflow("The streaming feed")
     tasks_per_host = _tasks_per_host(sampler, shape, num_hosts)
     pool = jax.device_put(pool, jax.local_devices(backend="cpu")[0])
     draw = jax.jit(
-        functools.partial(sampler.draw, num_shares=num_hosts * tasks_per_host)
+        functools.partial(sampler.draw, num_shards=num_hosts * tasks_per_host)
     )
     make_views = jax.jit(sampler.augment)
 
@@ -91,8 +91,8 @@ def stream(
 
 
 def _tasks_per_host(sampler: Sampler, shape: Shape, num_hosts: int) -> int:
-    """Splits a host's share into equal tasks, as large as `_TASK_BYTES` allows."""
-    most = math.gcd(sampler.num_labeled, sampler.num_unlabeled) // num_hosts
+    """Splits a host's shard into equal tasks, as large as `_TASK_BYTES` allows."""
+    limit = math.gcd(sampler.num_labeled, sampler.num_unlabeled) // num_hosts
     size = (sampler.num_labeled + sampler.num_unlabeled) * math.prod(shape) / num_hosts
-    fitting = (n for n in range(1, most) if most % n == 0 and size / n <= _TASK_BYTES)
-    return next(fitting, most)
+    fitting = (n for n in range(1, limit) if limit % n == 0 and size / n <= _TASK_BYTES)
+    return next(fitting, limit)

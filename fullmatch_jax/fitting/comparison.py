@@ -8,7 +8,6 @@ import scipy.stats
 # The chance of so uneven a score between two equal models, below which it counts.
 _SIGNIFICANCE = 0.1
 _MANY_LABELS = 1000
-_TAKEOVER = 0.3
 _BINS = 15
 
 
@@ -53,30 +52,6 @@ def choose(
     if collapse:
         return Choice(True, f"{unsure} The semi-supervised model {collapse}.")
     return Choice(False, unsure)
-
-
-def find_collapse(
-    semi: np.ndarray, labels_only: np.ndarray, class_names: tuple[str, ...]
-) -> str | None:
-    """Describes a collapse, given the class that each model gives each pool image.
-
-    An uneven pool is no collapse, so the labels-only model is the yardstick.
-    """
-    shares, expected = (
-        np.bincount(x, minlength=len(class_names)) / len(x) for x in (semi, labels_only)
-    )
-    top = int(np.argmax(shares - expected))
-    if shares[top] - expected[top] > _TAKEOVER:
-        return (
-            f"shows signs of collapse: it gives {shares[top]:.0%} of the images to "
-            f"{class_names[top]!r}, where the other gives {expected[top]:.0%}"
-        )
-    if (lost := expected[shares < expected / 10].sum()) > _TAKEOVER:
-        return (
-            "shows signs of collapse: it has all but dropped classes to which the "
-            f"other gives {lost:.0%} of the images"
-        )
-    return None
 
 
 def interval(top1: float, count: int) -> list[float]:

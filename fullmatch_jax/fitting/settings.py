@@ -3,9 +3,8 @@
 import math
 from typing import Any, Literal, get_args
 
-from fullmatch_jax.config import PRETRAINED
+from fullmatch_jax.config import PRETRAINED, Config
 from fullmatch_jax.errors import InputError
-from fullmatch_jax.models import vit
 from fullmatch_jax.models.pretrained import Pretrained
 
 Mode = Literal["head", "finetune", "scratch"]
@@ -21,11 +20,10 @@ _MODES: dict[str, dict[str, Any]] = {
         "batch_size": 32,
         "unlabeled_ratio": 4,
     },
-    # USB's recipe, but for the backbone's own rate: at the head's, DINOv2 is wrecked.
+    # USB's recipe, but each backbone has a learning rate of its own.
     "finetune": {
         "optimizer": "adamw",
         "learning_rate": 2e-3,
-        "backbone_rate": 0.01,
         "layer_decay": 0.65,
         "warmup_fraction": 0.025,
         "stochastic_depth": 0.2,
@@ -57,22 +55,27 @@ def for_mode(mode: str, backbone: str | None) -> dict[str, Any]:
 
 def for_backbone(mode: str, source: Pretrained) -> dict[str, Any]:
     """Returns those for a pretrained network."""
-    if isinstance(source.architecture, vit.Sizes):
-        # DINOv2 learned at several sizes, and at 224 pixels it costs twice as much.
-        return {"image_size": 168 if source.architecture.patch == 14 else 224}
-    if mode == "finetune":  # A ResNet's weights bear larger steps.
-        return {"image_size": 224, "backbone_rate": 0.1}
-    return {"image_size": 224}
+    settings: dict[str, Any] = {"image_size": source.architecture.image_size}
+    if mode == "finetune":
+        settings["backbone_rate"] = source.architecture.backbone_rate
+    return settings
+
+
+def for_devices(config: Config, batch_size: int, num_devices: int) -> dict[str, Any]:
+    """Rounds a batch up so that it shards evenly. A head trains on one device."""
+    if config.freeze_backbone:
+        return {}
+    return {"batch_size": num_devices * math.ceil(batch_size / num_devices)}
 
 
 def for_data(
     mode: str, num_classes: int, num_labeled: int, num_images: int, batch_size: int
 ) -> dict[str, Any]:
     """Returns those that grow or shrink with the data."""
-    # A class gets a smaller share of each batch as there are more of them.
+    # A class gets a smaller fraction of each batch as there are more of them.
     growth = math.sqrt(max(num_classes / 5, 1))
-    least = {"head": 600, "finetune": 300, "scratch": 1500}[mode] * growth
-    steps = max(least, 10 * num_labeled / batch_size, num_images / batch_size)
+    base = {"head": 600, "finetune": 300, "scratch": 1500}[mode] * growth
+    steps = max(base, 10 * num_labeled / batch_size, num_images / batch_size)
     settings: dict[str, Any] = {"num_steps": 100 * math.ceil(steps / 100)}
     if mode == "head":
         settings["learning_rate"] = round(0.02 * growth, 3)

@@ -14,8 +14,9 @@ import numpy as np
 from fullmatch_jax import files, outputs
 from fullmatch_jax.data import decoding, images, tensorflow
 from fullmatch_jax.errors import InputError
+from fullmatch_jax.inference import stored
 from fullmatch_jax.inference.prediction import deployed_model
-from fullmatch_jax.training import stored
+from fullmatch_jax.methods import OwnMethod
 
 Format = Literal["jax", "savedmodel"]
 
@@ -38,6 +39,7 @@ def export(
     output: files.PathLike,
     format: Format | None = None,
     model: nn.Module | None = None,
+    method: OwnMethod | None = None,
 ) -> Path:
     """Exports a function from a batch of uint8 images to `predict`'s probabilities.
 
@@ -48,6 +50,7 @@ def export(
         format: "jax" for `jax.export`, or "savedmodel" for TensorFlow. By default
             the one that `output` ends in, or else "jax".
         model: The run's own backbone, if `train` got one.
+        method: Its own method, if that has its own head or prediction.
 
     Returns:
         The path of `OUTPUT.json`, which has the class names and the resize recipe.
@@ -57,12 +60,11 @@ def export(
     description = path.with_name(f"{path.name}.json")
     outputs.check(path, description)
 
-    run = stored.open_run(workdir, model)
+    run = stored.open_run(workdir, model, method)
     run.warn_if_unfinished()
     function, variables = deployed_model(run)
-    save = _save_jax if format == "jax" else _save_tensorflow
     with outputs.writing(path) as partial, _without_source_paths():
-        save(function, variables, run.network.image_shape, partial)
+        _SAVERS[format](function, variables, run.network.image_shape, partial)
     text = json.dumps(_describe(run, format), indent=2)
     outputs.write(description, f"{text}\n".encode())
     return description
@@ -73,11 +75,11 @@ def _choose_format(path: Path, given: Format | None) -> Format:
     named = next((name for name in formats if ending == f".{name}"), None)
     format = given or named or "jax"
     if format not in formats:
-        raise InputError(f"format must be jax or savedmodel, not {format!r}.")
-    if ending in _FOREIGN_ENDINGS or named not in (None, format):
+        raise InputError(f"format must be {' or '.join(formats)}, not {format!r}.")
+    if named != format and (named or ending in _FOREIGN_ENDINGS):
         raise InputError(
             f"An export in the format {format} cannot end in {ending}. The formats are "
-            "jax and savedmodel, and so are their endings."
+            f"{' and '.join(formats)}, and so are their endings."
         )
     return format
 
@@ -125,6 +127,9 @@ def _save_tensorflow(
     serve = trace(lambda images: {"probabilities": module.__call__(images)})
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     tf.saved_model.save(module, str(path), serve, options)
+
+
+_SAVERS = {"jax": _save_jax, "savedmodel": _save_tensorflow}
 
 
 def _describe(run: stored.StoredRun, format: str) -> dict[str, Any]:

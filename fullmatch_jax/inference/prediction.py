@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,12 +15,14 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from fullmatch_jax import files, hardware, terminal
+from fullmatch_jax import files, terminal
 from fullmatch_jax.data import images, photos
-from fullmatch_jax.data.listing import Lister
+from fullmatch_jax.data.photos.listing import Lister
 from fullmatch_jax.errors import InputError, UnreadableImageError
-from fullmatch_jax.training import batches, devices, stored
-from fullmatch_jax.training.step import merge_variables
+from fullmatch_jax.inference import stored
+from fullmatch_jax.methods import OwnMethod
+from fullmatch_jax.models import merge_variables
+from fullmatch_jax.runtime import batches, devices, hardware
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,9 +58,10 @@ def deployed_model(
     run: stored.StoredRun, mesh: Mesh | None = None
 ) -> tuple[Callable[[Any, Array], Array], Any]:
     """Returns `probabilities(variables, uint8 images)` and its variables."""
-    model, variables = run.network.whole(mesh), run.variables
-    if run.network.config.freeze_backbone:
-        variables = merge_variables(variables, run.network.pretrained_variables())
+    model, frozen = (
+        run.network.whole(mesh),
+        run.network.pretrained_variables(frozen=True),
+    )
     on_cpu = mesh is not None and devices.platform(mesh) == "cpu"
 
     def probabilities(variables: Any, pixels: Array) -> Array:
@@ -66,19 +70,26 @@ def deployed_model(
             logits: Any = model.apply(variables, pixels)
         return jax.nn.softmax(logits / (run.temperature or 1))
 
-    return probabilities, variables
+    return probabilities, merge_variables(run.variables, frozen)
 
 
 class Predictor:
-    """A run's model, loaded once for many calls. Pass `model` if `train` got one.
+    """A run's model, loaded once for many calls.
+
+    Pass the `model` that `train` got, and its `method` if that has its own prediction.
 
     Attributes:
         class_names: In the order of the probabilities.
         calibrated: Whether the run had held-out labels to scale its confidence by.
     """
 
-    def __init__(self, workdir: files.PathLike, model: nn.Module | None = None) -> None:
-        self._mesh, run = devices.create_mesh(), stored.open_run(workdir, model)
+    def __init__(
+        self,
+        workdir: files.PathLike,
+        model: nn.Module | None = None,
+        method: OwnMethod | None = None,
+    ) -> None:
+        self._mesh, run = devices.create_mesh(), stored.open_run(workdir, model, method)
         run.warn_if_unfinished()
         self.class_names = run.record.class_names
         self.calibrated = run.temperature is not None
@@ -105,7 +116,7 @@ class Predictor:
 
     def stream(self, source: photos.Images) -> Iterator[Predictions]:
         """Yields predictions a few batches at a time, in constant memory."""
-        mesh, size = self._mesh, batches.batch_size(self._network, self._mesh)
+        mesh, size = self._mesh, self._network.batch_size(self._mesh)
         lister = Lister()
         chunks = batches.chunks(photos.list_images(source, "images", lister), 8 * size)
         if not (first := next(chunks, None)):
@@ -115,9 +126,9 @@ class Predictor:
         # A few images do not pay for a whole batch, nor for all the devices.
         if len(first) < mesh.size:
             mesh = devices.first_device(mesh)
-        share = 2 ** (-(-len(first) // mesh.size) - 1).bit_length()
+        per_device = 2 ** math.ceil(math.log2(len(first) / mesh.size))
         apply = functools.partial(
-            self._prepare(mesh), size=min(size, share * mesh.size)
+            self._prepare(mesh), size=min(size, per_device * mesh.size)
         )
         with ThreadPoolExecutor(hardware.num_cores()) as pool:
             # Each chunk is decoded while the one before is predicted.
@@ -150,7 +161,10 @@ class Predictor:
 
 
 def predict(
-    workdir: files.PathLike, source: photos.Images, model: nn.Module | None = None
+    workdir: files.PathLike,
+    source: photos.Images,
+    model: nn.Module | None = None,
+    method: OwnMethod | None = None,
 ) -> Predictions:
     """Predicts a file, a folder, or a sequence of paths, arrays or Pillow images."""
-    return Predictor(workdir, model)(source)
+    return Predictor(workdir, model, method)(source)

@@ -1,46 +1,96 @@
-"""Logits for a dataset's images, from cached features where a run has them."""
+"""Runs a stored model on a dataset's images: `evaluate`, and logits for any rows."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import tqdm
 
+from fullmatch_jax import files
+from fullmatch_jax.config import Config
 from fullmatch_jax.data.images import load_images
-from fullmatch_jax.training import batches, devices, features
-from fullmatch_jax.training.network import Network
+from fullmatch_jax.errors import InputError
+from fullmatch_jax.evaluation.scores import create_evaluator
+from fullmatch_jax.experiment.network import Network
+from fullmatch_jax.features.encoder import Images
+from fullmatch_jax.inference import stored
+from fullmatch_jax.runs import layout
+from fullmatch_jax.runtime import batches, devices
+
+# Maps the trained part's variables, images and some rows to `[len(rows), classes]`.
+ComputeLogits = Callable[[Any, Images, Any], np.ndarray]
 
 # Enough to judge a pool by, and few enough to stay quick on a CPU.
-_MOST_ROWS = 10_000
+_MAX_ROWS = 10_000
+
+
+def evaluate(workdir: files.PathLike, **overrides: Any) -> dict[str, Any]:
+    """Scores the EMA weights of a run's latest checkpoint, and writes nothing.
+
+    Args:
+        workdir: The run folder.
+        **overrides: `eval_batch_size`, `reader_threads`, or for moved data `dataset`
+            or `data_dir`. A run's own `model`, `method` and `dataset` go here too.
+
+    Returns:
+        `step`, `top1`, `top5` and `test_loss`, and the same for a validation split.
+    """
+    mesh = devices.create_mesh()
+    own = {
+        name: overrides.pop(name)
+        for name in ("model", "method", "dataset")
+        if not isinstance(overrides.get(name, ""), str)
+    }
+    allowed = {"eval_batch_size", "reader_threads"}
+    if not (files.absolute_path(workdir) / layout.PHOTOS).exists():
+        allowed |= {"dataset", "data_dir"}
+    Config.check_names(overrides)
+    if unused := overrides.keys() - allowed:
+        raise InputError(f"{min(unused)} would change nothing in scoring {workdir}.")
+
+    run = stored.open_run(workdir, own.get("model"), own.get("method"), **overrides)
+    network, splits = run.network, run.load_dataset(own.get("dataset")).held_out
+    if not splits:
+        raise InputError(f"{run.folder} was made with no test or validation images.")
+    if encoder := network.encoder(mesh):
+        splits = encoder.encode_splits(splits)
+    score = create_evaluator(
+        network.trained_part(mesh),
+        splits,
+        network.input_shape,
+        mesh,
+        network.config.eval_batch_size,
+        keep_decoded=False,
+        num_threads=network.config.reader_threads,
+    )
+    return {"step": run.step, **score(devices.replicate(run.variables, mesh))}
 
 
 def sample_rows(count: int) -> np.ndarray:
     """Returns all of `range(count)`, or of a large one a fixed random part."""
-    return np.sort(np.random.RandomState(0).permutation(count)[:_MOST_ROWS])
+    return np.sort(np.random.RandomState(0).permutation(count)[:_MAX_ROWS])
 
 
-class Scorer:
-    """Runs a network's trained part, with whichever variables it is given."""
+def create_logits_function(network: Network) -> ComputeLogits:
+    """Returns what runs the network, from cached features if its backbone is frozen."""
+    mesh = devices.create_mesh()
+    apply = batches.batched(network.trained_part(mesh).apply, mesh)
+    encoder = network.encoder(mesh)
 
-    def __init__(self, network: Network) -> None:
-        self._network, self._mesh = network, devices.create_mesh()
-        self._apply = batches.batched(
-            network.trained_part(self._mesh).apply, self._mesh
-        )
-        frozen = network.config.freeze_backbone
-        self.encoder = features.Encoder(network, self._mesh) if frozen else None
-
-    def logits(self, variables: Any, images: features.Images, rows: Any) -> np.ndarray:
-        """Returns `[len(rows), classes]`."""
-        shape, parts = self._network.input_shape, []
-        size = batches.batch_size(
-            self._network, self._mesh, side=1 if self.encoder else None
-        )
-        variables = devices.replicate(variables, self._mesh)
-        if self.encoder:
-            return self._apply(variables, self.encoder.encode(images, rows), size=size)
+    def compute_logits(
+        variables: Any, images: Images, rows: Sequence[int]
+    ) -> np.ndarray:
+        variables = devices.replicate(variables, mesh)
+        if encoder:
+            features = encoder.encode(images, rows)[0]
+            return apply(variables, features, size=batches.batch_size(mesh, side=1))
+        size, shape = network.batch_size(mesh), network.image_shape
         shown = tqdm.tqdm(rows, "Predicting", unit="image", delay=2, leave=False)
-        for chunk in batches.chunks(shown, 4 * size):
-            parts.append(
-                self._apply(variables, load_images(images, chunk, shape), size=size)
-            )
-        return np.concatenate(parts)
+        return np.concatenate(
+            [
+                apply(variables, load_images(images, chunk, shape), size=size)
+                for chunk in batches.chunks(shown, 4 * size)
+            ]
+        )
+
+    return compute_logits

@@ -1,7 +1,7 @@
 """Semi-supervised methods: confidence rules, and the objectives built from them."""
 
-from fullmatch_jax.methods.catalog import Options, OwnMethod, create_method
-from fullmatch_jax.methods.interface import Batch, Method, Output, Task
+from fullmatch_jax.methods.interface import Batch, Method, Options, Output, Task
+from fullmatch_jax.methods.registry import OwnMethod, create_method
 from fullmatch_jax.methods.rules import Evidence, Rule, Verdict
 
 __all__ = [

@@ -28,26 +28,30 @@ def in_front_of(rule: Rule, aligner: Aligner) -> Rule:
     def init() -> dict[str, Any]:
         return {"alignment": aligner.init(), "rule": rule.init()}
 
-    def select(state: Any, seen: Evidence) -> tuple[Verdict, Any]:
-        average, target, tracked = aligner.track(state["alignment"], seen)
+    def select(state: Any, evidence: Evidence) -> tuple[Verdict, Any]:
+        average, target, tracked = aligner.track(state["alignment"], evidence)
         shift = jnp.log((target + 1e-6) / (average + 1e-6))
-        aligned = seen._replace(logits=seen.logits + shift)
+        aligned = evidence._replace(logits=evidence.logits + shift)
         verdict, inner = rule.select(state["rule"], aligned)
-        moved = total_variation(aligned.probabilities, seen.probabilities)
+        moved = total_variation(aligned.probabilities, evidence.probabilities)
         verdict = verdict._replace(
             metrics={**(verdict.metrics or {}), "alignment": moved}
         )
         return verdict, {"alignment": tracked, "rule": inner}
 
-    return rule._replace(init=init, select=select)
+    def predict(state: Any, *arguments: Any) -> Array:
+        assert rule.predict
+        return rule.predict(state["rule"], *arguments)
+
+    return rule._replace(init=init, select=select, predict=rule.predict and predict)
 
 
 def moving(task: Task) -> Aligner:
     """Aligns a moving average of the predictions with the labels' frequencies."""
 
-    def track(average: Array, seen: Evidence) -> tuple[Array, Any, Array]:
-        mean = seen.probabilities.mean(axis=0)
-        average = jnp.where(seen.step == 0, mean, task.average(average, mean))
+    def track(average: Array, evidence: Evidence) -> tuple[Array, Any, Array]:
+        mean = evidence.probabilities.mean(axis=0)
+        average = jnp.where(evidence.step == 0, mean, task.average(average, mean))
         return average, task.label_frequencies, average
 
     return Aligner(lambda: jnp.zeros(task.num_classes), track)
@@ -61,9 +65,9 @@ def tracking(task: Task) -> Aligner:
         uniform = jnp.ones(task.num_classes) / task.num_classes
         return {"average": unlabeled.init(), "target": uniform}
 
-    def track(state: Any, seen: Evidence) -> tuple[Array, Any, Any]:
-        average, _, _ = unlabeled.track(state["average"], seen)
-        mean = jax.nn.softmax(seen.labeled.logits).mean(axis=0)
+    def track(state: Any, evidence: Evidence) -> tuple[Array, Any, Any]:
+        average, _, _ = unlabeled.track(state["average"], evidence)
+        mean = jax.nn.softmax(evidence.labeled.logits).mean(axis=0)
         target = task.average(state["target"], mean)
         return average, target, {"average": average, "target": target}
 
@@ -73,13 +77,13 @@ def tracking(task: Task) -> Aligner:
 def window(task: Task, length: int = 32) -> Aligner:
     """Aligns the mean of the last `length` batches with the labels' frequencies."""
 
-    def track(ring: Array, seen: Evidence) -> tuple[Array, Any, Array]:
-        ring = ring.at[seen.step % length].set(seen.probabilities.mean(axis=0))
+    def track(ring: Array, evidence: Evidence) -> tuple[Array, Any, Array]:
+        ring = ring.at[evidence.step % length].set(evidence.probabilities.mean(axis=0))
         return ring.mean(axis=0), task.label_frequencies, ring
 
     return Aligner(lambda: jnp.zeros((length, task.num_classes)), track)
 
 
 def total_variation(first: Array, second: Array) -> Array:
-    """Returns the probability that differs between two rows, on average."""
+    """Returns the mean total variation distance between rows of probabilities."""
     return jnp.abs(first - second).sum(axis=-1).mean() / 2

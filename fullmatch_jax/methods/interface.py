@@ -1,12 +1,50 @@
 """What a method is given and what it returns."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import flax.linen as nn
 import numpy as np
 import optax
 from jax import Array
+
+from fullmatch_jax.models.classifier import Output, Predict
+from fullmatch_jax.settings import Settings, setting
+
+# The options that add to any rule. None leaves each to the method.
+SWITCHES = ("alignment", "anl", "eml")
+
+
+class Options(Settings):
+    """The settings that several methods read. A method's own go in a subclass."""
+
+    threshold: float = setting(
+        0.95, "The confidence that a pseudo-label needs.", high=1
+    )
+    unlabeled_weight: float = setting(1.0, "Multiplies the whole unlabeled loss.")
+    penalty_weight: float = setting(
+        1.0, "Multiplies the extra loss of FreeMatch, CoMatch, SimMatch or ReMixMatch."
+    )
+    alignment: bool | None = setting(
+        None, "Distribution alignment. None is the method's default."
+    )
+    anl: bool | None = setting(
+        None, "Adaptive Negative Learning. None is the method's default."
+    )
+    eml: bool | None = setting(
+        None, "The Entropy Meaning Loss. None is the method's default."
+    )
+    anl_weight: float = setting(1.0, "Multiplies ANL (the paper's alpha).")
+    eml_weight: float = setting(1.0, "Multiplies EML (the paper's beta).")
+    anl_images: Literal["all", "accepted", "rejected"] = setting(
+        "all", "Apply ANL to all images, or to those with or without a pseudo-label."
+    )
+    eml_classes: Literal["top_k", "all"] = setting(
+        "top_k", "Apply EML to the rest of ANL's top k classes, or to all the others."
+    )
+    eml_form: Literal["bce", "ce"] = setting(
+        "bce", "EML as a binary or a categorical cross-entropy."
+    )
 
 
 class Task(NamedTuple):
@@ -18,14 +56,15 @@ class Task(NamedTuple):
     num_steps: int
     batch_size: int  # Labeled images in a step,
     num_unlabeled: int  # and unlabeled ones.
+    class_names: tuple[str, ...] = ()
 
     @property
     def label_frequencies(self) -> np.ndarray:
-        """Each class's share of the labeled images."""
+        """Each class's fraction of the labeled images."""
         return np.bincount(self.labels, minlength=self.num_classes) / len(self.labels)
 
     def average(self, average: Any, value: Any) -> Any:
-        """Updates a moving average, by the papers' 0.999 or faster in a short run."""
+        """Updates an EMA, with the papers' decay of 0.999 or less in a short run."""
         span = min(max(self.num_steps / 30, 10), 1000)
         return optax.incremental_update(value, average, 1 / span)
 
@@ -40,10 +79,10 @@ class Batch(NamedTuple):
 
     labeled: Array  # The weak view of the labeled images.
     labels: Array
-    views: dict[str, Array]  # The unlabeled images, in each view that the method named.
+    views: dict[str, Array]  # Each view that the method named.
     indices: Array  # Where each unlabeled image stands in the training set.
     hidden_labels: Array  # Their true labels or -1; for metrics, never for a loss.
-    slots: Array  # Where each labeled image stands in the labeled subset.
+    subset_indices: Array  # Where each labeled image stands in the labeled subset.
 
 
 class Ratio(NamedTuple):
@@ -57,15 +96,12 @@ Metrics = dict[str, Array | Ratio]
 Outcome = tuple[Array, Any, Metrics]  # The loss, the next state and the metrics.
 
 
-class Output(NamedTuple):
-    """What the network makes of a batch of images."""
-
-    logits: Array  # [count, classes]
-    projection: Any = None  # From the method's projector, if it has one.
-
-
 class Forward(Protocol):
     """Runs the network in training mode."""
+
+    @property
+    def head(self) -> nn.Module:
+        """The head with its current weights, for a method that calls its own."""
 
     def __call__(
         self, images: Sequence[Array], no_gradient: Sequence[Array] = ()
@@ -77,14 +113,34 @@ class Method(NamedTuple):
     """A way to learn, as data and pure functions.
 
     Attributes:
-        views: The views of unlabeled images that it needs, if any, out of "weak",
-            "strong" and "second_strong".
+        views: Those that it needs, if any: "weak", "strong" and "second_strong" of the
+            unlabeled images, and "labeled_strong".
         init: Returns its first state, a tree of arrays that checkpoints include.
         loss: Maps `(forward, state, batch, step, key)` to `(loss, state, metrics)`.
-        projector: Layers on the backbone's features, which train with the network.
+        projector: Layers on the backbone's features, which train beside the head.
+        head: Maps the features to logits, in place of the linear head.
+        predict: Maps `(state, output, head)` to the logits that are scored, predicted
+            and exported, in place of the head's. They come from the EMA weights.
     """
 
     views: tuple[str, ...]
     init: Callable[[], Any]
     loss: Callable[[Forward, Any, Batch, Array, Array], Outcome]
     projector: nn.Module | None = None
+    head: nn.Module | None = None
+    predict: Predict | None = None
+
+
+class Definition(NamedTuple):
+    """A method that a config can name.
+
+    Attributes:
+        create: Builds it from a `Task` and an instance of `options`.
+        options: The settings that it reads. Each becomes one of the config's, so start
+            its name with the method's.
+        needs_pixels: Whether it transforms images itself, and so cannot use features.
+    """
+
+    create: Callable[[Task, Any], Method]
+    options: type[Options] = Options
+    needs_pixels: bool = False

@@ -1,6 +1,7 @@
 """The objectives: labels alone, or labels and a confidence rule's pseudo-labels."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,44 +9,49 @@ import optax
 from jax import Array, lax
 
 from fullmatch_jax import losses
+from fullmatch_jax.methods import alignment
 from fullmatch_jax.methods.interface import (
     Batch,
+    Definition,
     Forward,
     Method,
     Metrics,
+    Options,
     Outcome,
     Output,
     Ratio,
+    Task,
 )
 from fullmatch_jax.methods.rules import Evidence, Rule, Verdict
 
 # The k for which metrics say how often the hidden label is in the weak view's top k.
 TOP_KS = (1, 3, 5, 9)
+# What ANL and EML take as the threshold of a rule that has no fixed one.
+DEFAULT_THRESHOLD = 0.95
 
 
 @dataclasses.dataclass(frozen=True)
 class Terms:
-    """Which of FullMatch's terms to add to a rule, and `fullmatch_loss`'s options."""
+    """Which of FullMatch's terms to add to a rule's consistency loss."""
 
-    anl: bool = False
-    eml: bool = False
-    threshold: float = 0.95
-    anl_weight: float = 1.0
-    eml_weight: float = 1.0
-    anl_images: losses.AnlImages = "all"
-    eml_classes: losses.EmlClasses = "top_k"
-    eml_form: losses.EmlForm = "bce"
+    anl: bool
+    eml: bool
+    threshold: float  # They leave out probabilities above its square.
+    options: Options
 
     def loss(self, verdict: Verdict, strong: Array) -> tuple[Array, Metrics]:
         """Returns the strong view's loss under a verdict, with the chosen terms."""
+        options = self.options
+        if verdict.strong_offset is not None:
+            strong = strong + verdict.strong_offset
         out = losses.fullmatch_loss(
             verdict.logits,
             strong,
             self.threshold,
             mask=verdict.weights,
-            anl_images=self.anl_images,
-            eml_classes=self.eml_classes if self.anl else "all",  # Only ANL finds a k.
-            eml_form=self.eml_form,
+            anl_images=options.anl_images,
+            eml_classes=options.eml_classes if self.anl else "all",  # ANL finds the k.
+            eml_form=options.eml_form,
         )
         total = out.consistency
         if verdict.targets is not None:
@@ -53,13 +59,13 @@ class Terms:
             total = jnp.mean(verdict.weights * costs)
         metrics: Metrics = {"consistency": total}
         if self.anl:
-            total, metrics["anl"] = total + self.anl_weight * out.anl, out.anl
+            total, metrics["anl"] = total + options.anl_weight * out.anl, out.anl
         if self.eml:
-            total, metrics["eml"] = total + self.eml_weight * out.eml, out.eml
+            total, metrics["eml"] = total + options.eml_weight * out.eml, out.eml
         return total, metrics
 
 
-def supervised() -> Method:
+def _supervised(task: Task, options: Options) -> Method:
     """Learns from the labeled images alone."""
 
     def loss(
@@ -72,8 +78,45 @@ def supervised() -> Method:
     return Method((), dict, loss)
 
 
-def pseudo_labeling(rule: Rule, terms: Terms, unlabeled_weight: float = 1.0) -> Method:
-    """Also teaches the strong view what `rule` makes of the weak view."""
+SUPERVISED = Definition(_supervised)
+
+
+def apply_switches(
+    rule: Rule,
+    task: Task,
+    options: Options,
+    *,
+    threshold: float | None = None,
+    aligner: Callable[[Task], alignment.Aligner] | None = None,
+    full: bool = False,
+) -> tuple[Rule, Terms]:
+    """Adds alignment, ANL and EML to a rule, where the options or its defaults say so.
+
+    Args:
+        rule: The method's own.
+        task: The run.
+        options: A switch that is not None overrides the default.
+        threshold: The rule's, for ANL and EML, if it is not `options.threshold`.
+        aligner: If there is one, the rule is aligned by default, and with this.
+        full: Whether ANL and EML are on by default.
+    """
+
+    def is_on(switch: bool | None, default: bool) -> bool:
+        return default if switch is None else switch
+
+    if is_on(options.alignment, aligner is not None):
+        rule = alignment.in_front_of(rule, (aligner or alignment.moving)(task))
+    threshold = options.threshold if threshold is None else threshold
+    anl, eml = is_on(options.anl, full), is_on(options.eml, full)
+    return rule, Terms(anl, eml, threshold, options)
+
+
+def from_rule(rule: Rule, task: Task, options: Options, **defaults: Any) -> Method:
+    """Teaches the strong view what `rule` makes of the weak view, beside the labels.
+
+    `defaults` are the keyword arguments of `apply_switches`.
+    """
+    rule, terms = apply_switches(rule, task, options, **defaults)
 
     def loss(
         forward: Forward, state: Any, batch: Batch, step: Array, key: Array
@@ -82,24 +125,38 @@ def pseudo_labeling(rule: Rule, terms: Terms, unlabeled_weight: float = 1.0) -> 
         labeled, *strong, weak = forward(
             [batch.labeled, *views], no_gradient=[batch.views["weak"]]
         )
-        verdict, state = rule.select(state, gather_evidence(weak, labeled, batch, step))
+        evidence = gather_evidence(weak, labeled, batch, step, key)
+        verdict, state = rule.select(state, evidence)
         unlabeled, metrics = terms.loss(verdict, strong[0].logits)
         if verdict.penalty:
             penalty, own_metrics = verdict.penalty(strong)
             unlabeled, metrics = unlabeled + penalty, metrics | own_metrics
-        metrics["supervised"] = supervised = _labeled_loss(labeled.logits, batch.labels)
+        if verdict.labeled_loss:
+            supervised = verdict.labeled_loss(labeled)
+        else:
+            supervised = _labeled_loss(labeled.logits, batch.labels)
+        metrics["supervised"] = supervised
         metrics |= describe_verdict(verdict, strong[0].logits, batch.hidden_labels)
-        return supervised + unlabeled_weight * unlabeled, state, metrics
+        return supervised + options.unlabeled_weight * unlabeled, state, metrics
 
-    return Method(("weak", *rule.strong_views), rule.init, loss, rule.projector)
+    views = ("weak", *rule.strong_views)
+    return Method(views, rule.init, loss, rule.projector, rule.head, rule.predict)
 
 
-def gather_evidence(weak: Output, labeled: Any, batch: Batch, step: Array) -> Evidence:
+def gather_evidence(
+    weak: Output, labeled: Any, batch: Batch, step: Array, key: Array
+) -> Evidence:
     """Returns what a rule may see, which leaves out the hidden labels."""
-    seen = Evidence(
-        weak.logits, weak, labeled, batch.labels, batch.indices, batch.slots, step
+    evidence = Evidence(
+        weak.logits,
+        weak,
+        labeled,
+        batch.labels,
+        batch.indices,
+        batch.subset_indices,
+        step,
     )
-    return lax.stop_gradient(seen)
+    return lax.stop_gradient(evidence)._replace(key=key)
 
 
 def describe_verdict(verdict: Verdict, strong: Array, truth: Array) -> Metrics:

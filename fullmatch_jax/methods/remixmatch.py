@@ -8,39 +8,47 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from fullmatch_jax.methods import objectives
-from fullmatch_jax.methods.interface import Batch, Forward, Method, Outcome, Task
+from fullmatch_jax.methods import alignment, objectives
+from fullmatch_jax.methods.interface import (
+    Batch,
+    Definition,
+    Forward,
+    Method,
+    Options,
+    Outcome,
+    Task,
+)
 from fullmatch_jax.methods.rules import Evidence, Rule, Verdict
 
 _VIEWS = ("strong", "second_strong", "weak")
 
 
-class Chance(NamedTuple):
+class Draws(NamedTuple):
     """One step's random choices."""
 
-    share: Array  # Of each mixed image that is its own; at least a half.
+    mixup_weight: Array  # Of each image against its partner; at least a half.
     partners: Array  # [labeled + 3 * unlabeled]: a permutation.
     turns: Array  # [unlabeled]: quarter turns.
 
 
-def guess() -> Rule:
-    """Its rule: every image counts, with sharpened probabilities as the target."""
+def create_rule() -> Rule:
+    """Every image counts, with sharpened probabilities as the target."""
 
-    def select(state: Any, seen: Evidence) -> tuple[Verdict, Any]:
-        targets = jax.nn.softmax(seen.logits / 0.5)
-        return Verdict(jnp.ones(len(targets)), seen.logits, targets), state
+    def select(state: Any, evidence: Evidence) -> tuple[Verdict, Any]:
+        targets = jax.nn.softmax(evidence.logits / 0.5)
+        return Verdict(jnp.ones(len(targets)), evidence.logits, targets), state
 
     return Rule(dict, select)
 
 
-def remixmatch(
-    task: Task,
-    rule: Rule,
-    terms: objectives.Terms,
-    unlabeled_weight: float,
-    penalty_weight: float,
-) -> Method:
-    """Builds the method around `guess`, with or without alignment in front."""
+def _create(task: Task, options: Options) -> Method:
+    rule, terms = objectives.apply_switches(
+        create_rule(),
+        task,
+        options,
+        threshold=objectives.DEFAULT_THRESHOLD,
+        aligner=alignment.moving,
+    )
     warmup = task.warmup(2**14)
 
     def loss(
@@ -48,48 +56,54 @@ def remixmatch(
     ) -> Outcome:
         (weak,) = forward([], no_gradient=[batch.views["weak"]])
         verdict, state = rule.select(
-            state, objectives.gather_evidence(weak, None, batch, step)
+            state, objectives.gather_evidence(weak, None, batch, step, key)
         )
         assert verdict.targets is not None
-        chance, count = draw_chance(key, task), len(batch.labels)
+        draws, count = draw(key, task), len(batch.labels)
 
         def mix(*parts: Array) -> Array:
             rows = jnp.concatenate(parts, dtype=jnp.float32)
-            return chance.share * rows + (1 - chance.share) * rows[chance.partners]
+            return (
+                draws.mixup_weight * rows
+                + (1 - draws.mixup_weight) * rows[draws.partners]
+            )
 
         images = mix(batch.labeled, *(batch.views[name] for name in _VIEWS))
         labels = jax.nn.one_hot(batch.labels, task.num_classes)
         targets = mix(labels, *[verdict.targets] * len(_VIEWS))
         strong = batch.views["strong"]
-        turns = jnp.broadcast_to(chance.turns[:, None, None, None], strong.shape)
+        turns = jnp.broadcast_to(draws.turns[:, None, None, None], strong.shape)
         turned = lax.select_n(turns, *(jnp.rot90(strong, n, (1, 2)) for n in range(4)))
         mixed, unmixed, rotated = forward([images, strong, turned])
 
         costs = optax.softmax_cross_entropy(mixed.logits, targets)
         supervised, mixup = costs[:count].mean(), costs[count:].mean()
         rotation = optax.softmax_cross_entropy_with_integer_labels(
-            rotated.projection, chance.turns
+            rotated.projection, draws.turns
         ).mean()
         consistency, metrics = terms.loss(verdict, unmixed.logits)
         unlabeled = jnp.minimum(step / warmup, 1) * (1.5 * mixup + 0.5 * consistency)
-        unlabeled += 0.5 * penalty_weight * rotation
+        unlabeled += 0.5 * options.penalty_weight * rotation
         metrics |= {"supervised": supervised, "mixup": mixup, "rotation": rotation}
         metrics |= objectives.describe_verdict(
             verdict, unmixed.logits, batch.hidden_labels
         )
-        return supervised + unlabeled_weight * unlabeled, state, metrics
+        return supervised + options.unlabeled_weight * unlabeled, state, metrics
 
     return Method(_VIEWS, rule.init, loss, projector=nn.Dense(4))
 
 
-def draw_chance(key: Array, task: Task) -> Chance:
+def draw(key: Array, task: Task) -> Draws:
     """Draws a step's choices, for the whole batch."""
     keys = jax.random.split(key, 3)
-    share = jax.random.beta(keys[0], 0.75, 0.75)
-    return Chance(
-        jnp.maximum(share, 1 - share),
+    weight = jax.random.beta(keys[0], 0.75, 0.75)
+    return Draws(
+        jnp.maximum(weight, 1 - weight),
         jax.random.permutation(
             keys[1], task.batch_size + len(_VIEWS) * task.num_unlabeled
         ),
         jax.random.randint(keys[2], (task.num_unlabeled,), 0, 4),
     )
+
+
+REMIXMATCH = Definition(_create, needs_pixels=True)

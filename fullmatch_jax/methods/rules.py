@@ -1,14 +1,15 @@
-"""What a confidence rule is, and the rules with no state."""
+"""What a confidence rule is: the part in which most methods differ."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 
-from fullmatch_jax import losses
 from fullmatch_jax.methods.interface import Metrics, Output
+from fullmatch_jax.models.classifier import Predict
 
 # Maps the strong views' outputs to a further loss and its metrics.
 Penalty = Callable[[Sequence[Output]], tuple[Array, Metrics]]
@@ -22,8 +23,9 @@ class Evidence(NamedTuple):
     labeled: Output
     labels: Array
     indices: Array  # Where each unlabeled image stands in the training set.
-    slots: Array  # Where each labeled image stands in the labeled subset.
+    subset_indices: Array  # Where each labeled image stands in the labeled subset.
     step: Array
+    key: Any = None  # A random key, new at each step.
 
     @property
     def probabilities(self) -> Array:
@@ -38,6 +40,9 @@ class Verdict(NamedTuple):
     targets: Array | None = None  # Probabilities; None is the best class alone.
     metrics: Metrics | None = None
     penalty: Penalty | None = None
+    # Maps the labeled images' output to their loss. None is the cross-entropy.
+    labeled_loss: Callable[[Output], Array] | None = None
+    strong_offset: Array | None = None  # [classes]: added to the strong view's logits.
 
 
 class Rule(NamedTuple):
@@ -47,43 +52,24 @@ class Rule(NamedTuple):
         init: Returns its first state.
         select: Maps `(state, evidence)` to `(verdict, next state)`.
         strong_views: Those that its penalty reads. The first gets the targets.
-        projector: Layers on the backbone's features, if it needs any.
+        projector: See `Method`.
+        head: See `Method`.
+        predict: See `Method`.
     """
 
     init: Callable[[], Any]
     select: Callable[[Any, Evidence], tuple[Verdict, Any]]
     strong_views: tuple[str, ...] = ("strong",)
     projector: nn.Module | None = None
+    head: nn.Module | None = None
+    predict: Predict | None = None
 
 
-def fixmatch(threshold: float) -> Rule:
-    """One threshold for every class (Sohn et al., 2020)."""
+def last_writes(indices: Array, values: Array, nowhere: int) -> tuple[Array, Array]:
+    """Reorders writes, and sends to `nowhere` all but the last to each index.
 
-    def select(state: Any, seen: Evidence) -> tuple[Verdict, Any]:
-        mask = losses.confidence_mask(seen.logits, threshold)
-        return Verdict(mask, seen.logits), state
-
-    return Rule(dict, select)
-
-
-def uda(threshold: float, temperature: float = 0.4) -> Rule:
-    """One threshold, and sharpened probabilities as the target (Xie et al., 2020)."""
-
-    def select(state: Any, seen: Evidence) -> tuple[Verdict, Any]:
-        targets = jax.nn.softmax(seen.logits / temperature)
-        gain = targets.max(axis=-1) - seen.probabilities.max(axis=-1)
-        mask = losses.confidence_mask(seen.logits, threshold)
-        return Verdict(mask, seen.logits, targets, {"sharpening": gain.mean()}), state
-
-    return Rule(dict, select)
-
-
-def adamatch(threshold: float) -> Rule:
-    """A threshold relative to the labeled confidence (Berthelot et al., 2022)."""
-
-    def select(state: Any, seen: Evidence) -> tuple[Verdict, Any]:
-        needed = threshold * jax.nn.softmax(seen.labeled.logits).max(axis=-1).mean()
-        mask = losses.confidence_mask(seen.logits, needed)
-        return Verdict(mask, seen.logits, metrics={"threshold": needed}), state
-
-    return Rule(dict, select)
+    A scatter would leave open which of the repeated writes wins.
+    """
+    indices, values = lax.sort((indices, values), num_keys=1, is_stable=True)
+    is_last = indices != jnp.append(indices[1:], nowhere)
+    return jnp.where(is_last, indices, nowhere), values

@@ -11,8 +11,8 @@ from jax import Array, lax
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from fullmatch_jax.cpu.convolution import convolve
-from fullmatch_jax.gpu.convolution import Fused, fused_layer
+from fullmatch_jax.runtime.cpu.convolution import convolve
+from fullmatch_jax.runtime.gpu.convolution import Fused, fused_layer
 
 Block = TypeVar("Block", bound=nn.Module)
 

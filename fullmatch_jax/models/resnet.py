@@ -1,13 +1,22 @@
 """ResNet (He et al., 2016), as torchvision builds it: with the stride in the 3x3."""
 
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax.numpy as jnp
+from flax import traverse_util
 from jax import Array
 
+from fullmatch_jax.models.conversion import convert_layer
+from fullmatch_jax.models.family import (
+    Architecture,
+    Family,
+    PretrainedArchitecture,
+    Tensors,
+    stage_blocks,
+)
 from fullmatch_jax.models.layers import BatchNorm, Layers
 
 _EPSILON = 1e-5
@@ -83,3 +92,59 @@ class ResNet(nn.Module):
                     name=f"stage{i + 1}_block{j + 1}",
                 )(x)
         return x.mean(axis=(1, 2), dtype=jnp.float32)
+
+
+def _from_name(name: str) -> Architecture | None:
+    if not (sizes := name.startswith("resnet-") and SIZES.get(name.replace("-", ""))):
+        return None
+    return Architecture(
+        lambda layers, _: ResNet(*sizes, layers), stage_blocks(sizes.blocks_per_stage)
+    )
+
+
+def _from_hub(settings: Mapping[str, Any]) -> PretrainedArchitecture | None:
+    if not (sizes := SIZES.get(settings.get("architecture", ""))):
+        return None
+    return PretrainedArchitecture(
+        # A fine-tuning batch is too small to give better statistics than these.
+        build=lambda layers, _: ResNet(*sizes, layers, frozen_statistics=True),
+        layer_order=stage_blocks(sizes.blocks_per_stage),
+        convert=lambda tensors, _: _convert(tensors, sizes),
+        sizes=tuple(sizes),
+        width=2048 if sizes.bottleneck else 512,
+        stride=32,
+        mean=tuple(settings["pretrained_cfg"]["mean"]),
+        std=tuple(settings["pretrained_cfg"]["std"]),
+        image_size=224,
+        backbone_rate=0.1,
+    )
+
+
+def _convert(tensors: Tensors, sizes: Sizes) -> dict[str, Any]:
+    """Converts timm's ResNet."""
+    names = {"stem": "conv1", "stem_norm": "bn1"}
+    for i, num_blocks in enumerate(sizes.blocks_per_stage, 1):
+        for j in range(num_blocks):
+            ours, theirs = f"stage{i}_block{j + 1}", f"layer{i}.{j}"
+            for n in range(1, 4 if sizes.bottleneck else 3):
+                names[f"{ours}/conv{n}"] = f"{theirs}.conv{n}"
+                names[f"{ours}/norm{n}"] = f"{theirs}.bn{n}"
+            if f"{theirs}.downsample.0.weight" in tensors:
+                names[f"{ours}/shortcut"] = f"{theirs}.downsample.0"
+                names[f"{ours}/shortcut_norm"] = f"{theirs}.downsample.1"
+    variables = {}
+    for ours, theirs in names.items():
+        variables[f"params/{ours}"] = convert_layer(tensors, theirs)
+        if "norm" in ours:
+            variables[f"batch_stats/{ours}"] = {
+                name: tensors[f"{theirs}.running_{name}"] for name in ("mean", "var")
+            }
+    return traverse_util.unflatten_dict(variables, sep="/")
+
+
+FAMILY = Family(
+    names="resnet-DEPTH (18, 34, 50, 101 or 152)",
+    from_name=_from_name,
+    hub_names=f"timm's {', '.join(SIZES)}",
+    from_hub=_from_hub,
+)

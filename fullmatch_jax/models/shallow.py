@@ -4,12 +4,14 @@ It follows the CIFAR-10 speed records (Jordan, "94% on CIFAR-10 in 3.29 Seconds 
 Single GPU", 2024).
 """
 
+import re
 from collections.abc import Sequence
 
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
+from fullmatch_jax.models.family import Architecture, Family
 from fullmatch_jax.models.layers import BatchNorm, Layers
 
 
@@ -52,3 +54,14 @@ def _max_pool(x: Array) -> Array:
     x = jnp.pad(x, padding, constant_values=-jnp.inf)
     # Unlike that of `nn.max_pool`, this form's gradient needs no scatter.
     return x.reshape(batch, x.shape[1] // 2, 2, -1, 2, channels).max(axis=(2, 4))
+
+
+def _from_name(name: str) -> Architecture | None:
+    if not re.fullmatch(r"shallow(-[1-9]\d*)+", name):
+        return None
+    widths = tuple(map(int, name.split("-")[1:]))
+    blocks = tuple(f"block{i + 1}" for i in range(len(widths)))
+    return Architecture(lambda layers, _: ShallowNet(widths, layers), blocks)
+
+
+FAMILY = Family("shallow-WIDTH-WIDTH-WIDTH", _from_name)

@@ -1,14 +1,35 @@
 """The Vision Transformer (Dosovitskiy et al., 2021), also in DINOv2's form."""
 
 import functools
-from typing import NamedTuple
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from fullmatch_jax.errors import InputError
+from fullmatch_jax.models.conversion import convert_layer, resize_positions
+from fullmatch_jax.models.family import Family, PretrainedArchitecture, Tensors
 from fullmatch_jax.models.layers import Layers
+
+_MLP_IN, _MLP_OUT = "widen", "narrow"  # Their names in released checkpoints.
+# Our name for each layer of a block, then ViT's and DINOv2's.
+_TRANSFORMER_LAYERS = {
+    "norm1": ("layernorm_before", "norm1"),
+    "query": ("attention.attention.query",) * 2,
+    "key": ("attention.attention.key",) * 2,
+    "value": ("attention.attention.value",) * 2,
+    "output": ("attention.output.dense",) * 2,
+    "norm2": ("layernorm_after", "norm2"),
+    _MLP_IN: ("intermediate.dense", "mlp.fc1"),
+    _MLP_OUT: ("output.dense", "mlp.fc2"),
+}
+_IMAGENET = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)}
+# What transformers' image processors use where their file is silent.
+_NORMALIZATION = {"dinov2": _IMAGENET, "vit": dict.fromkeys(_IMAGENET, (0.5,) * 3)}
 
 
 class Sizes(NamedTuple):
@@ -24,7 +45,7 @@ class Sizes(NamedTuple):
 
 
 class Block(nn.Module):
-    """Attention and a two-layer network, each beside a shortcut."""
+    """Attention and an MLP, each with a residual connection."""
 
     sizes: Sizes
     drop_rate: float
@@ -54,8 +75,8 @@ class Block(nn.Module):
         y = _attend(heads(y, "query"), keys, values).swapaxes(1, 2)
         x += branch(dense(sizes.width, name="output")(y.reshape(x.shape)), "scale1")
 
-        y = dense(sizes.hidden_width, name="widen")(norm(name="norm2")(x))
-        y = dense(sizes.width, name="narrow")(_gelu(y))
+        y = dense(sizes.hidden_width, name=_MLP_IN)(norm(name="norm2")(x))
+        y = dense(sizes.width, name=_MLP_OUT)(_gelu(y))
         return x + branch(y, "scale2")
 
 
@@ -106,3 +127,72 @@ def _attend(queries: Array, keys: Array, values: Array) -> Array:
 def _gelu(x: Array) -> Array:
     """The exact GELU. JAX's goes through erfc, which costs several times as much."""
     return 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5))
+
+
+def _convert(sizes: Sizes, tensors: Tensors, image_size: int) -> dict[str, Any]:
+    """Converts a ViT or DINOv2, with its positions resized for `image_size`."""
+    if image_size < sizes.patch:
+        raise InputError(f"image_size must be at least a patch, {sizes.patch} pixels.")
+    tensors = {
+        name.removeprefix("vit.").removeprefix("dinov2."): x
+        for name, x in tensors.items()
+    }
+    stem = convert_layer(tensors, "embeddings.patch_embeddings.projection")
+    params = {
+        "stem": stem | {"kernel": stem["kernel"].reshape(-1, sizes.width)},
+        "stem_token": tensors["embeddings.cls_token"].ravel(),
+        "stem_positions": resize_positions(
+            tensors["embeddings.position_embeddings"][0], image_size // sizes.patch
+        ),
+        "norm": convert_layer(tensors, "layernorm"),
+    }
+    for i in range(sizes.depth):
+        prefix = f"encoder.layer.{i}"
+        block: dict[str, Any] = {
+            ours: convert_layer(tensors, f"{prefix}.{theirs[sizes.layer_scale]}")
+            for ours, theirs in _TRANSFORMER_LAYERS.items()
+        }
+        for j in (1, 2) if sizes.layer_scale else ():
+            block[f"scale{j}"] = tensors[f"{prefix}.layer_scale{j}.lambda1"]
+        params[f"block{i + 1}"] = block
+    return {"params": params}
+
+
+def _from_hub(settings: Mapping[str, Any]) -> PretrainedArchitecture | None:
+    kind = settings.get("model_type")
+    if kind not in _NORMALIZATION:
+        return None
+    if settings.get("use_swiglu_ffn") or settings["hidden_act"] != "gelu":
+        raise ValueError("its activation is not GELU")
+    width, is_dino = settings["hidden_size"], kind == "dinov2"
+    sizes = Sizes(
+        patch=settings["patch_size"],
+        width=width,
+        depth=settings["num_hidden_layers"],
+        num_heads=settings["num_attention_heads"],
+        hidden_width=math.floor(width * settings["mlp_ratio"])
+        if is_dino
+        else settings["intermediate_size"],
+        epsilon=settings["layer_norm_eps"],
+        layer_scale=is_dino,
+    )
+    pixels = _NORMALIZATION[kind] | dict(settings)
+    if not settings.get("do_normalize", True):
+        pixels = {"image_mean": (0.0,) * 3, "image_std": (1.0,) * 3}
+    return PretrainedArchitecture(
+        build=lambda layers, drop_rate: VisionTransformer(sizes, drop_rate, layers),
+        layer_order=tuple(f"block{i + 1}" for i in range(sizes.depth)),
+        convert=functools.partial(_convert, sizes),
+        sizes=tuple(sizes),
+        width=width,
+        stride=sizes.patch,
+        mean=tuple(pixels["image_mean"]),
+        std=tuple(pixels["image_std"]),
+        # DINOv2 learned at several sizes, and at 224 pixels it costs twice as much.
+        image_size=168 if sizes.patch == 14 else 224,
+        backbone_rate=0.01,  # At the head's rate, DINOv2's features are lost.
+        cpu_batch_pixels=2**17,  # It is fastest while its activations stay in cache.
+    )
+
+
+FAMILY = Family(hub_names="a DINOv2 or ViT of transformers", from_hub=_from_hub)

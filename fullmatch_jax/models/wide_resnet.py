@@ -1,14 +1,16 @@
 """WideResNet (Zagoruyko and Komodakis, 2016), as FixMatch's PyTorch ports build it."""
 
 import functools
+import re
 from collections.abc import Sequence
 
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from fullmatch_jax.gpu import convolution as gpu_convolution
+from fullmatch_jax.models.family import Architecture, Family, stage_blocks
 from fullmatch_jax.models.layers import BatchNorm, FusedConvolution, Layers
+from fullmatch_jax.runtime.gpu import convolution as gpu_convolution
 
 _SLOPE = 0.1
 _activation = functools.partial(nn.leaky_relu, negative_slope=_SLOPE)
@@ -81,3 +83,20 @@ class WideResNet(nn.Module):
                 )(x, sums)
         x = _activation(BatchNorm(train, 1e-3, name="norm")(x))
         return x.mean(axis=(1, 2), dtype=jnp.float32)
+
+
+def _from_name(name: str) -> Architecture | None:
+    if not (match := re.fullmatch(r"wrn-(\d+)-(\d+(?:\.\d+)?)", name)):
+        return None
+    depth, factor = int(match[1]), float(match[2])
+    strides, num_blocks = ([2, 2, 2, 2], 4) if depth == 37 else ([1, 2, 2], depth // 6)
+    widths = tuple(round(16 * factor * 2**stage) for stage in range(len(strides)))
+    if not (widths[0] and num_blocks and (depth == 37 or depth % 6 == 4)):
+        return None
+    return Architecture(
+        lambda layers, _: WideResNet(widths, tuple(strides), num_blocks, layers),
+        stage_blocks([num_blocks] * len(strides)),
+    )
+
+
+FAMILY = Family("wrn-DEPTH-WIDTH (a depth of 37, or 10, 16, 22, 28...)", _from_name)

@@ -55,8 +55,10 @@ def _early_top_k(runs: Mapping[str, Lines]) -> Axes:
         for k, dashes in zip(TOP_KS, ("-", "--", "-.", ":"), strict=True):
             style = _style(i) | {"linestyle": dashes}
             # Each run is named once, and each k once.
-            label = f"{name}, k = 1" if k == 1 else f"k = {k}" * (len(axes.lines) < 4)
-            _plot(axes, early, f"unlabeled_top{k}", 100, label=label or " ", **style)
+            label = f"{name}, k = 1"
+            if k > 1:
+                label = f"k = {k}" if len(axes.lines) < len(TOP_KS) else " "
+            _plot(axes, early, f"unlabeled_top{k}", 100, label=label, **style)
     return axes
 
 
@@ -70,9 +72,9 @@ def _entropy(names: list[str], entropies: Mapping[str, np.ndarray]) -> Axes:
         0, max((x.max() for x in entropies.values()), default=0) + 1e-6, 21
     )
     for name, values in entropies.items():
-        shares = 100 * np.histogram(values, edges)[0] / len(values)
+        percents = 100 * np.histogram(values, edges)[0] / len(values)
         axes.step(
-            edges, [*shares, 0], where="post", label=name, **_style(names.index(name))
+            edges, [*percents, 0], where="post", label=name, **_style(names.index(name))
         )
     return axes
 

@@ -12,15 +12,18 @@ import scipy.special
 from PIL import Image
 
 from fullmatch_jax import files, outputs
-from fullmatch_jax.data import decoding, images, photos, spreadsheet
+from fullmatch_jax.data import decoding, images, photos
+from fullmatch_jax.data.photos import spreadsheet
 from fullmatch_jax.errors import InputError
-from fullmatch_jax.inference.review import Guess, HeldOut, Review, review
+from fullmatch_jax.evaluation.collapse import class_fractions, find_collapse
+from fullmatch_jax.inference import stored
 from fullmatch_jax.reporting import charts
-from fullmatch_jax.training import metrics, run_folder, stored
+from fullmatch_jax.reporting.review import Guess, HeldOut, Review, review
+from fullmatch_jax.runs import layout, logs, records
 
 _THUMBNAILS, _THUMBNAIL_SIDE = 12, 96
-_MOST_CLASSES = 20
-_TAKEOVER, _NOTHING_ACCEPTED = 0.25, 0.01
+_MAX_CLASSES = 20
+_NOTHING_ACCEPTED = 0.01
 
 
 def report(
@@ -40,35 +43,36 @@ def report(
     """
     given: Any = [workdirs] if photos.is_path(workdirs) else workdirs
     folders = list(dict.fromkeys(map(files.absolute_path, given)))
-    records = [run_folder.read_record(folder) for folder in folders]
+    recorded = [records.read_record(folder) for folder in folders]
     in_run = len(folders) == 1 and not files.in_bucket(folders[0])
     path = files.local_path(
-        output or (folders[0] if in_run else Path()) / "report.html"
+        output or (folders[0] if in_run else Path()) / layout.REPORT
     )
     outputs.check(path)
     path.parent.mkdir(parents=True, exist_ok=True)
 
     names = [folder.name for folder in folders]
     names = names if len(set(names)) == len(names) else list(map(str, folders))
-    runs, logs = [], {}
+    runs, curves = [], {}
     for i, (name, folder, record) in enumerate(
-        zip(names, folders, records, strict=True), 1
+        zip(names, folders, recorded, strict=True), 1
     ):
-        logs[name] = [
+        curves[name] = [
             x | {"negative_labels": len(record.class_names) - x["k"]} if "k" in x else x
-            for x in metrics.read_lines(folder)
+            for x in logs.read_lines(folder)
         ]
-        if lines := metrics.read_lines(folder / stored.LABELS_ONLY):
-            logs[f"{name}, labels only"] = lines
-        table = path.with_name(f"{path.stem}-to-label{f'-{i}' * (len(names) > 1)}.csv")
-        runs.append(_describe(folder, record, logs[name], table) | {"name": name})
+        if lines := logs.read_lines(folder / layout.LABELS_ONLY):
+            curves[f"{name}, labels only"] = lines
+        number = f"-{i}" if len(names) > 1 else ""
+        table = path.with_name(f"{path.stem}-to-label{number}.csv")
+        runs.append(_describe(folder, record, curves[name], table) | {"name": name})
 
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, ""), autoescape=True, trim_blocks=True
     )
     entropies = {x["name"]: x["entropies"] for x in runs if "entropies" in x}
     drawn = []
-    for name, figure in charts.draw(logs, entropies):
+    for name, figure in charts.draw(curves, entropies):
         source = _embed(charts.render(figure, "svg"), "svg+xml")
         drawn.append((figure.axes[0].get_title(), source))
         if figures:
@@ -80,14 +84,14 @@ def report(
 
 
 def _describe(
-    folder: Any, record: run_folder.Record, lines: charts.Lines, table: Path
+    folder: Any, record: records.Record, lines: charts.Lines, table: Path
 ) -> dict[str, Any]:
     """Returns what the page shows of one run."""
     last = lines[-1] if lines else {}
     shown: dict[str, Any] = {
         "record": record,
         "step": last.get("step", 0),
-        "result": run_folder.read_json(folder / run_folder.RESULT),
+        "result": files.read_json(folder / layout.RESULT),
         "warnings": [],
     }
     if last.get("accepted", 1) < _NOTHING_ACCEPTED:
@@ -101,13 +105,11 @@ def _describe(
         return shown | {"missing": str(error)}
 
     names, train = record.class_names, findings.dataset.train
-    counts = np.bincount(train.labels[findings.labeled_indices], minlength=len(names))
-    top = int(np.argmax(excess := findings.shares - counts / counts.sum()))
-    if excess[top] > _TAKEOVER:
+    labeled = class_fractions(train.labels[findings.labeled_indices], len(names))
+    if collapse := find_collapse(findings.fractions, labeled, names, "the labels have"):
         shown["warnings"].append(
-            f"One class is taking over: “{names[top]}” gets {findings.shares[top]:.0%} "
-            f"of the training images and has {counts[top] / counts.sum():.0%} of the "
-            "labels. Unless the images are that uneven, label more of the others."
+            f"The model {collapse}. Unless the images are that uneven, label more of "
+            "the classes that lose."
         )
     if findings.held_out:
         shown["entropies"] = scipy.special.entr(findings.held_out.probabilities).sum(
@@ -129,7 +131,7 @@ def _confusion(held_out: HeldOut, names: Sequence[str]) -> dict[str, Any]:
     labels, predicted = held_out.labels, held_out.probabilities.argmax(axis=1)
     counts = np.bincount(labels, minlength=len(names))
     recall = np.bincount(labels, labels == predicted, len(names)) / counts.clip(1)
-    hardest = np.sort(np.lexsort((recall, counts == 0))[:_MOST_CLASSES])
+    hardest = np.sort(np.lexsort((recall, counts == 0))[:_MAX_CLASSES])
     return {
         "scored_on": held_out.name,
         "count": len(labels),

@@ -1,6 +1,5 @@
 """What a sweep is, and the runs that it comes to."""
 
-import dataclasses
 import hashlib
 import itertools
 import json
@@ -20,13 +19,15 @@ from fullmatch_jax.config import (
     shipped_configs,
 )
 from fullmatch_jax.errors import InputError
-from fullmatch_jax.training import experiment, run_folder
+from fullmatch_jax.experiment.data import with_absolute_paths
+from fullmatch_jax.runs import layout, records
 
 # A resume may change these, but in a sweep they tell runs apart.
 _DISTINCT = ("dataset", "labeled_indices", "statistics")
 # A name leaves out each setting's first default. So when a default changes, add the old
 # one here: the new runs then get new names, and no old result is taken for theirs.
 _FIRST_DEFAULTS = {"statistics": "running"}
+_LENGTHS = {"minutes", "num_steps"}
 
 
 class Cell(NamedTuple):
@@ -48,7 +49,7 @@ class Run(NamedTuple):
 
     @property
     def is_finished(self) -> bool:
-        return (self.folder / run_folder.RESULT).exists()
+        return layout.is_finished(self.folder)
 
 
 Plan = list[tuple[Cell, list[Run]]]
@@ -75,15 +76,17 @@ class Sweep(NamedTuple):
             for name in SETTINGS
             if len({str(cell.settings.get(name)) for cell in self.cells}) > 1
         }
-        for name in (varied | {"seed"}) & set(overrides):
-            raise InputError(f"The sweep varies {name}, so it cannot be set for all.")
+        # Either length replaces the other.
+        given = set(overrides) | (_LENGTHS if _LENGTHS & set(overrides) else set())
+        if fixed := (varied | {"seed"}) & given:
+            raise InputError(f"The sweep varies {min(fixed)}, so it cannot be set.")
         if config and len({cell.config for cell in self.cells}) > 1:
             raise InputError(
                 "The sweep has several configs, so one cannot replace them."
             )
         plan, root = [], files.absolute_path(workdir)
         for cell in self.cells:
-            settings = dict(cell.settings)
+            settings = {k: x for k, x in cell.settings.items() if k not in given}
             if config not in (None, cell.config) and "num_labels" not in varied:
                 settings.pop("num_labels", None)
             actual = load_config(config or cell.config, **settings | overrides)
@@ -134,24 +137,24 @@ def load_sweep(name: str) -> Sweep:
 
 
 def _is_distinct(name: str) -> bool:
-    return name in _DISTINCT or not SETTINGS[name].metadata["may_change"]
+    return name in _DISTINCT or not SETTINGS[name].may_change
 
 
 def _identity(config: Config) -> dict[str, Any]:
     """Returns what makes an experiment. A setting added later changes nothing."""
-    config = dataclasses.replace(
-        experiment.with_absolute_paths(config),
+    config = as_config(
+        with_absolute_paths(config),
         statistics=config.statistics or NEW_STATISTICS,
     )
     omitted = {name: x.default for name, x in SETTINGS.items()} | _FIRST_DEFAULTS
     return {
         name: value
-        for name, value in dataclasses.asdict(config).items()
+        for name, value in dict(config).items()
         if value != omitted[name] and _is_distinct(name)
     }
 
 
 def _folder_name(config: Config) -> str:
     digest = hashlib.sha256(json.dumps(_identity(config), sort_keys=True).encode())
-    name = run_folder.default_path(config).removeprefix("runs/")
+    name = records.default_path(config).removeprefix("runs/")
     return f"{name}-{digest.hexdigest()[:8]}"

@@ -1,7 +1,6 @@
 """Runs a sweep's runs in turn, each in a process of its own, which may crash."""
 
 import contextlib
-import dataclasses
 import functools
 import signal
 import subprocess
@@ -9,8 +8,10 @@ import sys
 from collections.abc import Sequence
 
 from fullmatch_jax.data import sources
+from fullmatch_jax.experiment.data import check_unchanged, load_data
+from fullmatch_jax.runs import records
+from fullmatch_jax.runtime import signals
 from fullmatch_jax.sweeping.plan import Run
-from fullmatch_jax.training import experiment, run_folder, signals
 
 
 def run_all(runs: Sequence[Run]) -> list[Run]:
@@ -30,26 +31,21 @@ def _check_data(finished: Sequence[Run]) -> None:
     load_dataset = functools.lru_cache(maxsize=1)(sources.load_dataset)
     for config, folder in finished:
         if not config.dataset.startswith("tfds:"):
-            record = run_folder.read_record(folder)
+            record = records.read_record(folder)
             dataset = load_dataset(config.dataset, config.data_dir, record.reading)
-            now = (
-                record.fingerprints
-                | experiment.load_data(config, dataset).fingerprints()
-            )
-            run_folder.check_data(folder, dataclasses.replace(record, fingerprints=now))
+            check_unchanged(folder, record, load_data(config, dataset))
 
 
 def _train(run: Run) -> int:
     command = [sys.executable, "-m", "fullmatch_jax.main", f"--workdir={run.folder}"]
-    command += [f"--config.{k}={v}" for k, v in dataclasses.asdict(run.config).items()]
+    unused = "num_steps" if run.config.minutes else "minutes"
+    command += [f"--config.{k}={v}" for k, v in dict(run.config).items() if k != unused]
     # Its output goes to the error stream, so that only the table is left to redirect.
     with signals.deferred() as received, subprocess.Popen(command, stdout=2) as process:
         while process.poll() is None:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(0.2)
-            if (
-                received
-            ):  # Have it save. It holds this signal back, and any further one.
+            if received:  # Have it save. It defers this signal, and any further one.
                 process.send_signal(signal.SIGTERM)
                 process.wait()
     if received:

@@ -4,9 +4,11 @@ import re
 import statistics
 from typing import Literal
 
-from fullmatch_jax.data import spreadsheet
+import tabulate as tables
+
+from fullmatch_jax.data.photos import spreadsheet
+from fullmatch_jax.runs import logs
 from fullmatch_jax.sweeping.plan import Cell, Plan, Run, runs_of
-from fullmatch_jax.training import metrics
 
 Format = Literal["text", "markdown", "csv", "latex"]
 
@@ -42,8 +44,8 @@ def tabulate(plan: Plan, format: Format = "text") -> str:
         for row in rows:
             for i, kind in enumerate(kinds):
                 cells = [entries.get((row, kind, x), "") for x in columns]
-                table += [[row * (i == 0), kind, *cells]] if any(cells) else []
-    return {"text": _text, "markdown": _markdown, "latex": _latex}[format](table)
+                table += [[row if i == 0 else "", kind, *cells]] if any(cells) else []
+    return _lay_out(table, format)
 
 
 def list_runs(plan: Plan) -> str:
@@ -63,16 +65,12 @@ def list_runs(plan: Plan) -> str:
                 run.folder.name,
             ]
         )
-    return _text(table)
+    return _lay_out(table, "text")
 
 
 def _scores(cell: Cell, runs: list[Run]) -> dict[str, list[float]]:
     histories = [
-        [
-            line[cell.score]
-            for line in metrics.read_lines(run.folder)
-            if cell.score in line
-        ]
+        [line[cell.score] for line in logs.read_lines(run.folder) if cell.score in line]
         for run in runs
         if run.is_finished
     ]
@@ -86,7 +84,9 @@ def _summarize(values: list[float], num_seeds: int) -> str:
     if not values:
         return "-"
     deviation = f" ± {statistics.stdev(values):.2f}" if len(values) > 1 else ""
-    missing = f" ({len(values)} of {num_seeds} seeds)" * (len(values) < num_seeds)
+    missing = (
+        f" ({len(values)} of {num_seeds} seeds)" if len(values) < num_seeds else ""
+    )
     return f"{statistics.mean(values):.2f}{deviation}{missing}"
 
 
@@ -104,27 +104,15 @@ def _csv(plan: Plan) -> str:
     return header + spreadsheet.format_rows(rows)
 
 
-def _text(table: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
-    return "\n".join(lines) + "\n"
+def _lay_out(table: list[list[str]], format: Format) -> str:
+    style = {"text": "plain", "markdown": "github", "latex": "latex_raw"}[format]
+    cells = [[_escape(cell, format) for cell in row] for row in table]
+    return tables.tabulate(cells, "firstrow", style, disable_numparse=True) + "\n"
 
 
-def _markdown(table: list[list[str]]) -> str:
-    def escape(cell: str) -> str:
-        return re.sub(
-            r"[\\|*`<\[$~&]|(?<!\w)_", r"\\\g<0>", " ".join(cell.splitlines())
-        )
-
-    rows = [list(map(escape, row)) for row in table]
-    rows.insert(1, ["---"] * len(rows[0]))
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
-
-
-def _latex(table: list[list[str]]) -> str:
-    escape = str.maketrans(_LATEX)
-    header, *body = (
-        " & ".join(x.translate(escape) for x in row) + r" \\" for row in table
-    )
-    start = rf"\begin{{tabular}}{{{'l' * len(table[0])}}}"
-    return "\n".join([start, header, r"\hline", *body, r"\end{tabular}", ""])
+def _escape(cell: str, format: Format) -> str:
+    """Keeps a user's text from acting as markup. tabulate lets some through."""
+    cell = " ".join(cell.splitlines())
+    if format == "markdown":
+        return re.sub(r"[\\|*`<\[$~&]|(?<!\w)_", r"\\\g<0>", cell)
+    return cell.translate(str.maketrans(_LATEX)) if format == "latex" else cell

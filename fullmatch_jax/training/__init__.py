@@ -1,6 +1,5 @@
-"""The trainer: state, step, loop, evaluation and the run folder."""
+"""The trainer: its state, step, optimizers, feeds and loop."""
 
-from fullmatch_jax.training.stored import evaluate
 from fullmatch_jax.training.trainer import train
 
-__all__ = ["evaluate", "train"]
+__all__ = ["train"]

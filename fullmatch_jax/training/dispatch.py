@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from fullmatch_jax.cpu import memory
-from fullmatch_jax.gpu.runtime import ONE_CUDA_GRAPH, start_cudnn
 from fullmatch_jax.methods.interface import Metrics
-from fullmatch_jax.training import devices
+from fullmatch_jax.runtime import devices
+from fullmatch_jax.runtime.cpu import memory
+from fullmatch_jax.runtime.gpu.runtime import ONE_CUDA_GRAPH, start_cudnn
 from fullmatch_jax.training.step import TrainState
 
 MAX_STEPS = 256

@@ -13,28 +13,31 @@ import tqdm
 
 from fullmatch_jax.config import Config
 from fullmatch_jax.errors import DivergenceError
-from fullmatch_jax.training import devices, dispatch, hosts, metrics, signals
-from fullmatch_jax.training.checkpoints import Checkpoints
-from fullmatch_jax.training.evaluation import Scores
+from fullmatch_jax.evaluation.scores import Scores
+from fullmatch_jax.runs import logs
+from fullmatch_jax.runs.checkpoints import Checkpoints
+from fullmatch_jax.runtime import devices, hosts, signals
+from fullmatch_jax.training import dispatch, metrics
 from fullmatch_jax.training.step import TrainState
 
 # Long enough to hide the host's work, and short enough to answer Ctrl-C at once.
 _DISPATCH_SECONDS = 0.5
+_WARMUP_STEPS = 4
 
 
 def run_loop(
     config: Config,
     state: TrainState,
     advance: dispatch.Advance,
-    settle: Callable[[TrainState], TrainState],
+    recompute_batch_stats: Callable[[TrainState], TrainState],
     evaluate: Callable[[Any], Scores],
     checkpoints: Checkpoints,
-    log: metrics.MetricsLog | None,
+    log: logs.MetricsLog | None,
 ) -> None:
     """Trains from `state` to the last step, which is always evaluated and saved.
 
-    All hosts must call this, and only the first with a `log`. `settle` readies a
-    state to be evaluated or saved.
+    All hosts must call this, and only the first with a `log`. Batch
+    statistics are recomputed before each evaluation and each save.
     """
     step, count, pending = int(state.step), 1, []
     intervals = (config.log_every, config.eval_every, config.checkpoint_every)
@@ -66,7 +69,7 @@ def run_loop(
                 logged_step, logged_time, pending = step, now, []
                 values |= devices.peak_memory()
                 if saves or evaluates:
-                    state = settle(state)
+                    state = recompute_batch_stats(state)
                 if evaluates:
                     values |= evaluate(state.variables)
                 if not (all(map(math.isfinite, values.values())) and is_finite(state)):
@@ -99,6 +102,20 @@ def run_unrecorded(
     if not is_finite(state):
         raise DivergenceError(f"{name} diverged. Try a lower learning_rate.")
     return state
+
+
+def time_a_step(state: TrainState, advance: dispatch.Advance, seconds: float) -> float:
+    """Trains for about `seconds`, and returns a step's time, the same on all hosts."""
+    # The first steps are slow, and use up the batches that a stream has made ahead.
+    state, _ = advance(state, _WARMUP_STEPS)
+    total_steps, total_seconds, count = 0, 0.0, 1
+    while total_seconds < seconds:
+        start = time.perf_counter()
+        state, _ = advance(state, count)
+        total_seconds += max(hosts.gather(time.perf_counter() - start))
+        total_steps += count
+        count, _ = _agree(total_seconds / total_steps, [])
+    return total_seconds / total_steps
 
 
 def _agree(seconds_per_step: float, received: list[int]) -> tuple[int, int]:

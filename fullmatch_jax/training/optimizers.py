@@ -1,7 +1,6 @@
 """The optimizers: FixMatch's SGD, AdamW for fine-tuning, and Muon for short runs."""
 
 import math
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from fullmatch_jax.config import CUSTOM, Config
+from fullmatch_jax.config import Config
 from fullmatch_jax.errors import InputError
 
 # As in the CIFAR-10 speed records. Each costs three products for every kernel.
@@ -41,14 +40,14 @@ def create_optimizer(
         )
     if config.layer_decay == config.backbone_rate == 1:
         return optimizer
-    if config.model == CUSTOM and config.layer_decay != 1 and layer_order is None:
+    if config.layer_decay != 1 and layer_order is None:
         raise InputError(
             "layer_decay needs the model's `layer_order`: a tuple of its layers' names "
             "from input to output."
         )
     return optax.chain(
         optimizer,
-        _scale_by_depth(config.backbone_rate, config.layer_decay, layer_order),
+        _scale_by_depth(config.backbone_rate, config.layer_decay, layer_order or ()),
     )
 
 
@@ -87,21 +86,15 @@ def _decayed(params: Any) -> Any:
 
 
 def _scale_by_depth(
-    rate: float, decay: float, layer_order: Sequence[str] | None
+    rate: float, decay: float, blocks: Sequence[str]
 ) -> optax.GradientTransformation:
     """Scales the backbone's updates by `rate`, and by `decay` for each block down.
 
-    A user's model states its `layer_order`. This package's name their blocks in order.
+    Any other layer counts as the last block, or as one below the first if it is a stem.
     """
 
     def scale(updates: Any, params: Any) -> Any:
         layers = updates.get("backbone", {})
-        blocks = sorted(
-            (name for name in layers if "block" in name),
-            key=lambda name: [int(number) for number in re.findall(r"\d+", name)],
-        )
-        if layer_order is not None:
-            blocks = list(layer_order)
         if layers and (unknown := [name for name in blocks if name not in layers]):
             raise InputError(
                 f"The model's `layer_order` has {unknown[0]!r}, which is none of its "

@@ -13,7 +13,8 @@ from jax.typing import ArrayLike
 
 from fullmatch_jax.data.images import Shape
 from fullmatch_jax.methods.interface import Batch, Method, Metrics, Output
-from fullmatch_jax.training import devices
+from fullmatch_jax.models import Classifier, merge_variables
+from fullmatch_jax.runtime import devices
 
 
 class TrainState(NamedTuple):
@@ -21,7 +22,7 @@ class TrainState(NamedTuple):
 
     step: Array
     params: Any
-    averaged_params: Any
+    averaged_params: Any  # Their EMA. The fields' names are those in checkpoints.
     batch_stats: Any
     optimizer_state: Any
     method_state: Any
@@ -29,7 +30,11 @@ class TrainState(NamedTuple):
     @property
     def variables(self) -> dict[str, Any]:
         """The model that is scored and deployed."""
-        return {"params": self.averaged_params, "batch_stats": self.batch_stats}
+        return {
+            "params": self.averaged_params,
+            "batch_stats": self.batch_stats,
+            "method": {"state": self.method_state},
+        }
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,23 +42,23 @@ class Learner:
     """A model, a method and an optimizer, as an initial state and a step.
 
     Attributes:
-        model: A `Classifier`.
+        model: The part of the network that trains.
         method: Gives the loss.
         optimizer: Turns its gradient into updates.
         input_shape: Of one view.
-        average_decay: Of the averaged weights.
+        ema_decay: Of the weights' EMA.
         batch_norm_decay: Of the running statistics.
-        joint_pass: Whether images that need no gradient share the others' pass, and so
-            their batch statistics. That costs a backward pass over them.
+        joint_pass: Whether images that need no gradient run in one batch with the
+            others, and so with their batch statistics.
         num_devices: How many devices a batch is split over.
         seed: For the random choices of the method and of dropout.
     """
 
-    model: nn.Module
+    model: Classifier
     method: Method
     optimizer: optax.GradientTransformation
     input_shape: Shape
-    average_decay: float
+    ema_decay: float
     batch_norm_decay: float
     joint_pass: bool
     num_devices: int
@@ -86,10 +91,10 @@ class Learner:
         next_state = TrainState(
             step=state.step + 1,
             params=params,
-            averaged_params=moving_average(
-                state.averaged_params, params, self.average_decay, state.step
+            averaged_params=update_ema(
+                state.averaged_params, params, self.ema_decay, state.step
             ),
-            batch_stats=moving_average(
+            batch_stats=update_ema(
                 state.batch_stats, statistics, self.batch_norm_decay, state.step
             ),
             optimizer_state=optimizer_state,
@@ -98,56 +103,64 @@ class Learner:
         return next_state, jax.tree.map(jnp.mean, {"loss": loss, **metrics})
 
     def _loss(self, params: Any, state: TrainState, batch: Batch) -> tuple[Array, Any]:
-        observed: list[Any] = []  # The batch statistics of each of the method's passes.
         # The sampler folds small numbers into the seed, so this counts from the top.
         key = jax.random.fold_in(jax.random.key(self.seed), ~state.step)
         method_key, dropout_key = jax.random.split(key)
-
-        def run(params: Any, batches: Sequence[Array]) -> list[Output]:
-            outputs, updated = self.model.apply(
-                {"params": params, "batch_stats": state.batch_stats},
-                devices.join_per_device(batches, self.num_devices),
-                train=True,
-                method="outputs",
-                mutable="batch_stats",
-                rngs={"dropout": jax.random.fold_in(dropout_key, len(observed))},
-            )
-            observed.append(updated.get("batch_stats", {}))
-            sizes = [len(images) for images in batches]
-            leaves, structure = jax.tree.flatten(Output(*outputs))
-            parts = [
-                devices.split_per_device(x, sizes, self.num_devices) for x in leaves
-            ]
-            return [
-                jax.tree.unflatten(structure, each) for each in zip(*parts, strict=True)
-            ]
-
-        def forward(
-            images: Sequence[Array], no_gradient: Sequence[Array] = ()
-        ) -> list[Output]:
-            if self.joint_pass or not (images and no_gradient):
-                outputs = run(params, [*images, *no_gradient])
-                rest = lax.stop_gradient(outputs[len(images) :])
-                return outputs[: len(images)] + rest
-            return run(params, images) + run(lax.stop_gradient(params), no_gradient)
-
+        forward = _Forward(self, params, state.batch_stats, dropout_key)
         loss, method_state, metrics = self.method.loss(
             forward, state.method_state, batch, state.step, method_key
         )
-        statistics = jax.tree.map(lambda *each: sum(each) / len(each), *observed)
+        statistics = jax.tree.map(
+            lambda *each: sum(each) / len(each), *forward.observed
+        )
         return loss, (statistics, method_state, metrics)
 
 
-def merge_variables(variables: Any, others: Any) -> dict[str, Any]:
-    """Adds a model's other parts to `variables`, in place of those of their names."""
-    return {
-        kind: {**variables.get(kind, {}), **others.get(kind, {})}
-        for kind in ("params", "batch_stats")
-    }
+@dataclasses.dataclass
+class _Forward:
+    """Runs the network for a method's loss, and keeps each pass's batch statistics."""
+
+    learner: Learner
+    params: Any
+    batch_stats: Any
+    dropout_key: Array
+    observed: list[Any] = dataclasses.field(default_factory=list)
+
+    @property
+    def head(self) -> nn.Module:
+        return self.learner.model.head.bind({"params": self.params["head"]})
+
+    def __call__(
+        self, images: Sequence[Array], no_gradient: Sequence[Array] = ()
+    ) -> list[Output]:
+        if self.learner.joint_pass or not (images and no_gradient):
+            outputs = self._run(self.params, [*images, *no_gradient])
+            return outputs[: len(images)] + lax.stop_gradient(outputs[len(images) :])
+        outputs = self._run(self.params, images)
+        return outputs + self._run(lax.stop_gradient(self.params), no_gradient)
+
+    def _run(self, params: Any, batches: Sequence[Array]) -> list[Output]:
+        """Runs several batches as one, and returns an output for each."""
+        num_devices = self.learner.num_devices
+        output, updated = self.learner.model.apply(
+            {"params": params, "batch_stats": self.batch_stats},
+            devices.join_per_device(batches, num_devices),
+            train=True,
+            method="outputs",
+            mutable="batch_stats",
+            rngs={"dropout": jax.random.fold_in(self.dropout_key, len(self.observed))},
+        )
+        self.observed.append(updated.get("batch_stats", {}))
+        sizes = [len(images) for images in batches]
+        leaves, structure = jax.tree.flatten(output)
+        parts = [devices.split_per_device(x, sizes, num_devices) for x in leaves]
+        return [
+            jax.tree.unflatten(structure, each) for each in zip(*parts, strict=True)
+        ]
 
 
-def moving_average(average: Any, value: Any, decay: float, step: Array) -> Any:
-    """Updates an exponential moving average that forgets its initial value at once.
+def update_ema(average: Any, value: Any, decay: float, step: Array) -> Any:
+    """Updates an EMA that forgets its initial value at once.
 
     The decay rises from 0, so that until it reaches `decay` the average spans about the
     last tenth of the steps so far. A short run is thus never scored on initial weights.

@@ -1,40 +1,45 @@
 """`train`: from a config to a finished run folder."""
 
 import contextlib
-import dataclasses
-from collections.abc import Callable, Iterator
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import numpy as np
-from etils import epath
 from jax.sharding import Mesh
 
 from fullmatch_jax import files, terminal
-from fullmatch_jax.config import CUSTOM, NEW_STATISTICS, Config, ConfigLike, as_config
+from fullmatch_jax.config import CUSTOM, ConfigLike, as_config
 from fullmatch_jax.data import sources
-from fullmatch_jax.data.dataset import Dataset
 from fullmatch_jax.errors import InputError
+from fullmatch_jax.evaluation.scores import Scores, create_evaluator
+from fullmatch_jax.experiment.network import Network
 from fullmatch_jax.methods import OwnMethod
-from fullmatch_jax.training import (
-    devices,
-    evaluation,
-    experiment,
-    features,
-    feeds,
-    hosts,
-    loop,
-    metrics,
-    run_folder,
-    statistics,
-)
-from fullmatch_jax.training.checkpoints import Checkpoints
-from fullmatch_jax.training.network import BACKBONE, Network
-from fullmatch_jax.training.step import TrainState
+from fullmatch_jax.runs import layout, logs
+from fullmatch_jax.runs.checkpoints import Checkpoints
+from fullmatch_jax.runtime import devices, hosts
+from fullmatch_jax.training import batch_stats, feeds, loop, setup, warm_start
+from fullmatch_jax.training.inputs import Inputs, prepare_inputs
+from fullmatch_jax.training.optimizers import create_optimizer
+from fullmatch_jax.training.setup import Experiment
+from fullmatch_jax.training.step import Learner, TrainState
 
-# The settings in which the hosts of one job may differ.
-_HOST_SETTINGS = ("dataset", "data_dir", "labeled_indices", "reader_threads")
+# With `minutes`, the speed is measured for this fraction of the time, up to a limit.
+_TIMED_FRACTION, _MAX_TIMED_SECONDS = 0.04, 30
+
+
+class Trainer(NamedTuple):
+    """An experiment with the functions that train and score it."""
+
+    experiment: Experiment
+    inputs: Inputs
+    learner: Learner
+    initialize: Callable[[], TrainState]
+    feed: feeds.Feed
+    recompute_batch_stats: Callable[[TrainState], TrainState]
+    evaluate: Callable[[Any], Scores]
 
 
 def train(
@@ -50,7 +55,7 @@ def train(
     On several hosts, each calls `jax.distributed.initialize` and then this.
 
     Args:
-        config: A `Config`, or a mapping with some of its settings.
+        config: A `Config`, or another `ConfigDict` or mapping with some settings.
         workdir: The run folder; by default `runs/DATASET-METHOD-LABELS-SEED`.
         method: Your own, as a function from a `Task` to a `Rule` or a `Method`.
         model: Your own backbone, from `(images, train)` to `[batch, features]`.
@@ -63,16 +68,18 @@ def train(
         InputError: The settings, data or folder cannot be used.
         DivergenceError: The loss or the model stopped being finite.
         KeyboardInterrupt: Ctrl-C came, and the run has been saved.
-        SystemExit: Likewise for SIGTERM.
+        SystemExit: The same for SIGTERM.
     """
     own = {"method": method, "model": model, "dataset": dataset}
     config = as_config(config, **{k: CUSTOM for k, x in own.items() if x is not None})
     opened = None if dataset is None else sources.own_dataset(dataset)
-    trainer = Trainer(config, workdir, opened, method, model)
-    with trainer.claim():
-        result = trainer.run()
+    trainer = create_trainer(
+        setup.open_experiment(config, workdir, opened, method, model)
+    )
+    with setup.claim(trainer.experiment):
+        result = run(trainer)
         if hosts.is_first():
-            run_folder.write_json(trainer.folder / run_folder.RESULT, result)
+            files.write_json(trainer.experiment.folder / layout.RESULT, result)
     if result.get("accepted") == 0:
         _say(
             "No pseudo-label was accepted at the end, so the unlabeled images did "
@@ -83,210 +90,193 @@ def train(
     return result
 
 
-class Trainer:
-    """An experiment that is checked, loaded and ready. Making one writes no run."""
-
-    def __init__(
-        self,
-        config: ConfigLike,
-        workdir: files.PathLike | None,
-        dataset: Dataset | None = None,
-        method: OwnMethod | None = None,
-        model: nn.Module | None = None,
-    ) -> None:
-        config = experiment.with_absolute_paths(as_config(config))
-        self.folder = files.absolute_path(workdir or run_folder.default_path(config))
-        all_devices = devices.create_mesh()
-        check_settings(self.folder, config)
-        # A stored run goes on as it began, whatever the defaults are by now.
-        before = run_folder.find_record(self.folder)
-        default = before.config.statistics if before else NEW_STATISTICS
-        kind = config.statistics or default
-        self.config = config = dataclasses.replace(config, statistics=kind)
-        self.mesh = _training_mesh(config, all_devices)
-        reading = before.reading if before else None
-        data = hosts.first_then_rest(
-            lambda: experiment.load_data(config, dataset, reading)
-        )
-        dataset, self.labeled_indices = data
-        reading, self._notes = reading or dataset.reading, dataset.notes
-        network = Network(config, len(dataset.class_names), dataset.num_channels, model)
-        self.network = hosts.first_then_rest(
-            lambda: network.find_source(self.folder, reading, prefer_copy=False)
-        )
-        source, labels = self.network.source, dataset.train.labels
-        self.record = run_folder.Record(
-            config,
-            dataset.class_names,
-            dataset.num_channels,
-            len(labels),
-            data.fingerprints() | ({"backbone": source.fingerprint} if source else {}),
-            reading,
-        )
-        hosts.check_equal(self.record.fingerprints)
-        self.learner = experiment.create_learner(
-            self.network, labels[self.labeled_indices], len(labels), self.mesh, method
-        )
-        self._resident = feeds.is_resident(config, dataset)
-        # Decoding comes before the claim, so that a bad image leaves no folder behind.
-        with hosts.together(), devices.explaining_full_memory():
-            if hosts.is_first() and run_folder.exists(self.folder):
-                run_folder.check_data(self.folder, self.record)
-            if config.freeze_backbone:
-                encoder = features.Encoder(self.network, all_devices)
-                dataset = encoder.encode_dataset(
-                    dataset, bool(self.learner.method.views)
-                )
-            self._feed = feeds.create_feed(config, dataset, self.learner, self.mesh)
-            self._settle = self._create_settler(dataset)
-            self._score = evaluation.create_evaluator(
-                self.network.trained_part(self.mesh),
-                dataset.held_out,
-                self.network.input_shape,
-                self.mesh,
-                config.eval_batch_size,
-                keep_decoded=self._resident,
-                num_threads=config.reader_threads,
-            )
-        # It runs once, so optimizing it would take longer than it saves.
-        quick = {"xla_backend_optimization_level": 0}
-        self._init = devices.jit(self.learner.init, self.mesh, compiler_options=quick)
-
-    @contextlib.contextmanager
-    def claim(self) -> Iterator[None]:
-        """Locks the run folder and records the experiment. `run` needs this."""
-        with run_folder.claim(self.folder, self.record, self.labeled_indices):
-            if self.network.source and hosts.is_first():
-                self.network.source.copy_to(self.folder / BACKBONE)
-            yield
-
-    def run(self) -> dict[str, Any]:
-        """Trains from the latest checkpoint to the end, and returns the result."""
-        config, folder = self.config, self.folder
-        self._describe()
-        with contextlib.ExitStack() as stack:
-            checkpoints = stack.enter_context(
-                Checkpoints(folder / run_folder.CHECKPOINTS, config.keep_checkpoints)
-            )
-            step = checkpoints.latest_step or 0
-            hosts.check_equal({"the latest checkpoint": step})
-            if not step and (folder / run_folder.RESULT).exists():
-                raise InputError(
-                    f"{folder} holds a finished run without its checkpoints. Choose "
-                    "another --workdir to train again."
-                )
-            state = self._restore(checkpoints) if step else self._initialize()
-            if step := int(state.step):
-                _say(f"Resuming from step {step}")
-
-            log = metrics.MetricsLog(folder, step) if hosts.is_first() else None
-            if log:
-                stack.callback(log.close)
-            if step < config.num_steps:
-                feed = self._feed(state, self.labeled_indices)
-                with devices.explaining_full_memory(), feed as advance:
-                    loop.run_loop(
-                        config,
-                        state,
-                        advance,
-                        self._settle,
-                        self._score,
-                        checkpoints,
-                        log,
-                    )
-            elif hosts.gather(log and step not in [x["step"] for x in log.lines])[0]:
-                scores = self._score(state.variables)
-                if log:
-                    log.write(step, scores)
-            result = log and _result(log.lines)
-        return hosts.gather(result)[0]
-
-    def rehearse(self, labeled_indices: np.ndarray, name: str) -> dict[str, Any]:
-        """Returns variables trained afresh on some of the labels. Writes nothing."""
-        state = self._initialize()
-        # Repeating a few keeps the shapes, and so the compiled step.
-        labeled_indices = np.resize(labeled_indices, len(self.labeled_indices))
-        with (
-            devices.explaining_full_memory(),
-            self._feed(state, labeled_indices) as run,
-        ):
-            state = loop.run_unrecorded(state, run, self.config.num_steps, name)
-        return jax.device_get(self._settle(state).variables)
-
-    def _create_settler(self, dataset: Dataset) -> Callable[[TrainState], TrainState]:
-        network, train = self.network, dataset.train
-        # A pretrained model's statistics are frozen.
-        if (
-            self.config.statistics == "running"
-            or network.source
-            or (network.own_backbone and self.record.reading.before_format_3)
-        ):
-            return lambda state: state
-        sees_all = bool(self.learner.method.views)
-        return statistics.create_measurer(
-            network.whole(self.mesh),
-            train.images,
-            np.arange(len(train.labels)) if sees_all else self.labeled_indices,
-            network.image_shape,
-            self.config.batch_size,
-            self.mesh,
-            self.config.reader_threads,
-        )
-
-    def _describe(self) -> None:
-        config, record = self.config, self.record
-        for note in self._notes:
-            _say(note)
-        _say(
-            f"Run folder: {self.folder}\nDevices: {devices.describe(self.mesh)}\n"
-            f"Training {'a head on ' * config.freeze_backbone}{config.model} with "
-            f"{config.method} at {config.image_size} px on {record.num_images} "
-            f"{'resident' if self._resident else 'streamed'} images in "
-            f"{len(record.class_names)} classes, "
-            f"{len(self.labeled_indices)} of them labeled"
-        )
-
-    def _initialize(self) -> TrainState:
-        frozen = self.config.freeze_backbone
-        given = {} if frozen else self.network.pretrained_variables()
-        return self._init(self.config.seed, given)
-
-    def _restore(self, checkpoints: Checkpoints) -> TrainState:
-        sharding = devices.replicated(self.mesh)
-        target = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
-            jax.eval_shape(self.learner.init, 0),
-        )
-        while True:
-            try:
-                return checkpoints.restore(target)
-            except InputError:
-                if len(checkpoints.steps) < 2:
-                    raise
-                aside = checkpoints.set_latest_aside(self.folder / run_folder.DAMAGED)
-                _say(f"The latest checkpoint is damaged, and has moved to {aside}.")
+def create_learner(network: Network, mesh: Mesh) -> Learner:
+    """Joins a network, its method and the config's optimizer."""
+    config = network.config
+    assert network.method
+    return Learner(
+        model=network.trained_part(mesh, config.precision),
+        method=network.method,
+        optimizer=create_optimizer(config, network.layer_order),
+        input_shape=network.input_shape,
+        ema_decay=config.average_decay,
+        # Flax's own batch norm keeps a running average already.
+        batch_norm_decay=0 if network.own_backbone else config.batch_norm_decay,
+        joint_pass=config.weak_pass == "joint",
+        num_devices=mesh.size,
+        seed=config.seed,
+    )
 
 
-def check_settings(folder: epath.Path, config: Config) -> None:
-    """Refuses settings that differ between hosts, or from those of the folder's run."""
-    settings = dataclasses.asdict(config)
-    hosts.check_equal({k: v for k, v in settings.items() if k not in _HOST_SETTINGS})
+def create_trainer(experiment: Experiment) -> Trainer:
+    """Prepares all that can fail on bad input, so that a failure leaves no folder."""
+    # This refuses a bad model before any image is decoded.
+    learner = create_learner(experiment.network, devices.create_mesh())
+    given = functools.cache(
+        functools.partial(warm_start.initial_variables, experiment, learner)
+    )
+    if experiment.is_new:
+        given()
+    with hosts.together(), devices.explaining_full_memory():
+        inputs = prepare_inputs(experiment)
+    if experiment.is_new and experiment.config.minutes:
+        num_steps = _steps_that_fit(experiment, inputs, given)
+        experiment = experiment.with_settings(num_steps=num_steps)
+    config, network = experiment.config, experiment.network
+    learner = create_learner(network, inputs.mesh)
     with hosts.together():
-        if hosts.is_first():
-            run_folder.check_settings(folder, config)
-
-
-def _training_mesh(config: Config, mesh: Mesh) -> Mesh:
-    if config.freeze_backbone:
-        if jax.process_count() > 1:
-            raise InputError("freeze_backbone runs on one host only.")
-        return devices.first_device(mesh)
-    if config.batch_size % mesh.size:
-        raise InputError(
-            f"batch_size={config.batch_size} cannot be shared equally by {mesh.size} "
-            f"devices. Use a multiple of {mesh.size}, or fewer devices."
+        return Trainer(
+            experiment,
+            inputs,
+            learner,
+            _create_initializer(learner, inputs.mesh, given),
+            feeds.create_feed(config, inputs, learner),
+            _create_recomputation(experiment, inputs),
+            create_evaluator(
+                network.trained_part(inputs.mesh),
+                inputs.dataset.held_out,
+                network.input_shape,
+                inputs.mesh,
+                config.eval_batch_size,
+                keep_decoded=inputs.resident is not None,
+                num_threads=config.reader_threads,
+            ),
         )
-    return mesh
+
+
+def run(trainer: Trainer) -> dict[str, Any]:
+    """Trains a claimed run from its latest checkpoint on, and returns the result."""
+    config, folder = trainer.experiment.config, trainer.experiment.folder
+    _describe(trainer)
+    with contextlib.ExitStack() as stack:
+        checkpoints = stack.enter_context(Checkpoints(folder, config.keep_checkpoints))
+        state = _restore_or_initialize(trainer, checkpoints)
+        if step := int(state.step):
+            _say(f"Resuming from step {step}")
+        log = logs.MetricsLog(folder, step) if hosts.is_first() else None
+        if log:
+            stack.callback(log.close)
+        if step < config.num_steps:
+            feed = trainer.feed(state, trainer.experiment.data.labeled_indices)
+            with devices.explaining_full_memory(), feed as advance:
+                scoring = trainer.recompute_batch_stats, trainer.evaluate
+                loop.run_loop(config, state, advance, *scoring, checkpoints, log)
+        elif hosts.gather(log and step not in [x["step"] for x in log.lines])[0]:
+            # The run was killed between its last checkpoint and its last log line.
+            scores = trainer.evaluate(state.variables)
+            if log:
+                log.write(step, scores)
+        result = log and _result(log.lines)
+    return hosts.gather(result)[0]
+
+
+def train_fold(trainer: Trainer, labeled_indices: np.ndarray, title: str) -> Any:
+    """Trains a new model on some of the labels, in memory. Returns its variables."""
+    experiment = trainer.experiment
+    state = trainer.initialize()
+    # Repeating a few keeps the shapes, and so the compiled step.
+    labeled_indices = np.resize(labeled_indices, len(experiment.data.labeled_indices))
+    with (
+        devices.explaining_full_memory(),
+        trainer.feed(state, labeled_indices) as advance,
+    ):
+        state = loop.run_unrecorded(state, advance, experiment.config.num_steps, title)
+    return jax.device_get(trainer.recompute_batch_stats(state).variables)
+
+
+def _steps_that_fit(
+    experiment: Experiment, inputs: Inputs, given: Callable[[], Any]
+) -> int:
+    """Times some steps of a run that is thrown away, and sizes `minutes` by them."""
+    seconds, max_steps = (
+        60 * (experiment.config.minutes or 0),
+        experiment.config.max_steps,
+    )
+    trial = experiment.with_settings(num_steps=min(max_steps, 2**20))
+    learner = create_learner(trial.network, inputs.mesh)
+    state = _create_initializer(learner, inputs.mesh, given)()
+    feed = feeds.create_feed(trial.config, inputs, learner)
+    timed = min(_TIMED_FRACTION * seconds, _MAX_TIMED_SECONDS)
+    _say("Measuring the speed, to size the run")
+    with (
+        devices.explaining_full_memory(),
+        feed(state, trial.data.labeled_indices) as advance,
+    ):
+        step_seconds = loop.time_a_step(state, advance, timed)
+    return min(max(round(seconds / step_seconds), 1), max_steps)
+
+
+def _create_recomputation(
+    experiment: Experiment, inputs: Inputs
+) -> Callable[[TrainState], TrainState]:
+    config, network, train = experiment.config, experiment.network, inputs.dataset.train
+    # A pretrained model's statistics are frozen.
+    if config.statistics == "running" or network.source:
+        return lambda state: state
+    rows = experiment.data.labeled_indices
+    return batch_stats.create_recomputation(
+        network.whole(inputs.mesh),
+        train.images,
+        np.arange(len(train.labels)) if experiment.method.views else rows,
+        network.image_shape,
+        config.batch_size,
+        inputs.mesh,
+        config.reader_threads,
+    )
+
+
+def _create_initializer(
+    learner: Learner, mesh: Mesh, given: Callable[[], Any]
+) -> Callable[[], TrainState]:
+    """Returns what makes a first state, with the variables that `given` returns."""
+    # It runs once, so optimizing it would take longer than it saves.
+    quick = {"xla_backend_optimization_level": 0}
+    init = devices.jit(learner.init, mesh, compiler_options=quick)
+    return lambda: init(learner.seed, given())
+
+
+def _restore_or_initialize(trainer: Trainer, checkpoints: Checkpoints) -> TrainState:
+    experiment, learner, mesh = trainer.experiment, trainer.learner, trainer.inputs.mesh
+    hosts.check_equal({"the latest checkpoint": checkpoints.latest_step or 0})
+    if not checkpoints.latest_step:
+        if layout.is_finished(experiment.folder):
+            raise InputError(
+                f"{experiment.folder} holds a finished run without its checkpoints. "
+                "Choose another --workdir to train again."
+            )
+        return trainer.initialize()
+    sharding = devices.replicated(mesh)
+    target = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+        jax.eval_shape(learner.init, 0),
+    )
+    while True:
+        try:
+            return checkpoints.restore(target)
+        except InputError:
+            if len(checkpoints.steps) < 2:
+                raise
+            aside = checkpoints.set_latest_aside()
+            _say(f"The latest checkpoint is damaged, and has moved to {aside}.")
+
+
+def _describe(trainer: Trainer) -> None:
+    experiment, inputs = trainer.experiment, trainer.inputs
+    config, record = experiment.config, experiment.record
+    for note in experiment.data.dataset.notes:
+        _say(note)
+    trained = (
+        config.model if trainer.learner.model.backbone else f"a head on {config.model}"
+    )
+    feed = "streamed" if inputs.resident is None else "resident"
+    _say(
+        f"Run folder: {experiment.folder}\nDevices: {devices.describe(inputs.mesh)}\n"
+        f"Training {trained} with {config.method} at {config.image_size} px on "
+        f"{record.num_images} {feed} images in {len(record.class_names)} classes, "
+        f"{len(experiment.data.labels)} of them labeled"
+    )
+    if config.minutes:
+        _say(f"{config.num_steps} steps fit in {config.minutes:g} minutes")
 
 
 def _say(text: str) -> None:

@@ -1,4 +1,4 @@
-"""Records what transformers and timm compute, as tests/data/backbones.
+"""Records what transformers and timm compute, as tests/testdata/backbones.
 
 Run it from the root of a clone, in the benchmarks' peer environment.
 """
@@ -12,7 +12,7 @@ import transformers
 from PIL import Image
 from sklearn.datasets import load_sample_image
 
-FOLDER = Path("tests/data/backbones")
+FOLDER = Path("tests/testdata/backbones")
 TINY = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 TINY |= {"image_size": 12, "patch_size": 4}
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

@@ -1,4 +1,4 @@
-"""Records what USB's methods make of given network outputs, as tests/data/usb.npz.
+"""Records what USB's methods make of given network outputs, as tests/testdata/usb.npz.
 
 Run it from the root of a clone, in the benchmarks' peer environment:
 python -m tests.references.methods
@@ -224,4 +224,4 @@ if __name__ == "__main__":
     with mock.patch("torch.Tensor.cuda", lambda self, *_: self):
         for name in ("fixmatch", "uda", "dash", *STATES):
             arrays |= record(semilearn, name, inputs)
-    np.savez_compressed("tests/data/usb.npz", **arrays)
+    np.savez_compressed("tests/testdata/usb.npz", **arrays)

@@ -1,0 +1,1 @@
+"""Judging a model: its scores, its calibration and signs of collapse."""

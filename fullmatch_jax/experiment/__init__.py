@@ -1,0 +1,1 @@
+"""What training and inference both build from a config: the network and the data."""

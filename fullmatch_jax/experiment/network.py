@@ -1,0 +1,168 @@
+"""A config's network: the whole of it, the part that trains, and the frozen part."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+from etils import epath
+from jax.sharding import Mesh
+
+from fullmatch_jax import files, methods, models
+from fullmatch_jax.config import CUSTOM, PRETRAINED, Config
+from fullmatch_jax.data.dataset import Reading
+from fullmatch_jax.data.images import Shape
+from fullmatch_jax.errors import InputError
+from fullmatch_jax.features.encoder import Encoder
+from fullmatch_jax.models import pretrained
+from fullmatch_jax.runs import layout
+from fullmatch_jax.runtime import batches, devices
+from fullmatch_jax.runtime.gpu import runtime as gpu
+
+
+@dataclasses.dataclass(frozen=True)
+class Network:
+    """All that is needed to build a run's model.
+
+    Attributes:
+        config: Names the backbone.
+        num_classes: The number of logits.
+        num_channels: Of the images.
+        own_backbone: A user's Flax module, in place of the config's.
+        source: The weights of a pretrained backbone.
+        method: May bring a head, a projector and a way to predict.
+    """
+
+    config: Config
+    num_classes: int
+    num_channels: int
+    own_backbone: nn.Module | None = None
+    source: pretrained.Pretrained | None = None
+    method: methods.Method | None = None
+
+    @property
+    def image_shape(self) -> Shape:
+        """The shape of the whole model's input."""
+        return (self.config.image_size, self.config.image_size, self.num_channels)
+
+    @property
+    def input_shape(self) -> Shape:
+        """The shape of the trained part's input."""
+        return (self._frozen.architecture.width,) if self._frozen else self.image_shape
+
+    @property
+    def layer_order(self) -> Sequence[str] | None:
+        """The backbone's blocks from input to output, unless a user's does not say."""
+        if self.own_backbone:
+            return getattr(self.own_backbone, "layer_order", None)
+        return self._architecture.layer_order
+
+    def whole(
+        self, mesh: Mesh | None = None, precision: str = "float32"
+    ) -> models.Classifier:
+        """Builds the model from pixels to logits, for any device if `mesh` is None."""
+        config, source, method = self.config, self.source, self.method
+        backbone = self.own_backbone or self._architecture.build(
+            self._layers(mesh, precision), config.stochastic_depth
+        )
+        # A random head would send noise into pretrained weights.
+        linear = models.linear_head(self.num_classes, zeros=source is not None)
+        return models.Classifier(
+            backbone,
+            head=(method and method.head) or linear,
+            mean=source.architecture.mean if source else config.mean,
+            std=source.architecture.std if source else config.std,
+            fixed_length=self._frozen is not None,
+            projector=method.projector if method else None,
+            predict=method.predict if method else None,
+        )
+
+    def trained_part(self, mesh: Mesh, precision: str = "float32") -> models.Classifier:
+        """Builds the model that checkpoints hold."""
+        whole = self.whole(mesh, precision)
+        return whole.clone(backbone=None) if self._frozen else whole
+
+    def encoder(self, mesh: Mesh) -> Encoder | None:
+        """Returns the stage that makes the trained part's input, if there is one."""
+        if not self._frozen:
+            return None
+        model, config = self.whole(mesh).clone(fixed_length=False), self.config
+        augmentation = config.augmentation, config.flip
+        return Encoder(model, self._frozen, self.image_shape, *augmentation, mesh)
+
+    def pretrained_variables(self, *, frozen: bool) -> dict[str, Any]:
+        """Returns the source's variables that are frozen, or those that train."""
+        if self.source is None or frozen != bool(self._frozen):
+            return {}
+        return self.source.load_variables(self.config.image_size)
+
+    def batch_size(self, mesh: Mesh) -> int:
+        """Returns a good number of images to predict at once."""
+        pixels = self.source.architecture.cpu_batch_pixels if self.source else None
+        return batches.batch_size(mesh, self.config.image_size, pixels)
+
+    @property
+    def _frozen(self) -> pretrained.Pretrained | None:
+        return self.source if self.config.freeze_backbone else None
+
+    @property
+    def _architecture(self) -> models.Architecture | models.PretrainedArchitecture:
+        if self.config.model == CUSTOM:
+            raise InputError(
+                "The run has a Flax model of its own. Pass it from Python."
+            )
+        if self.source:
+            return self.source.architecture
+        return models.find_architecture(self.config.model)
+
+    def _layers(self, mesh: Mesh | None, precision: str) -> models.Layers:
+        on_cpu = mesh is not None and devices.platform(mesh) == "cpu"
+        if precision == "auto":
+            is_faster = mesh is None or devices.has_bfloat16(mesh)
+            precision = "bfloat16" if is_faster else "float32"
+        return models.Layers(
+            jnp.dtype(precision),
+            self.config.rematerialize,
+            cpu_mesh=mesh if on_cpu and precision == "float32" else None,
+            fuse=mesh is not None
+            and gpu.is_on(self.config.fuse_layers, mesh)
+            and gpu.is_hopper(mesh),
+        )
+
+
+def find_source(
+    config: Config, folder: epath.Path, reading: Reading, *, prefer_copy: bool
+) -> pretrained.Pretrained | None:
+    """Finds the config's pretrained backbone, in the run `folder` if it has a copy.
+
+    Without `prefer_copy`, a local original comes first, so that a change to it shows.
+    """
+    name = config.model.removeprefix(PRETRAINED)
+    if name == config.model:
+        return None
+    has_copy = (folder / layout.BACKBONE / pretrained.WEIGHTS).exists()
+    if has_copy and (prefer_copy or not files.absolute_path(name).is_dir()):
+        name = str(folder / layout.BACKBONE)
+    return pretrained.find(name, reading.always_normalize)
+
+
+def create_method(
+    config: Config,
+    class_names: Sequence[str],
+    labels: np.ndarray,
+    num_images: int,
+    own_method: methods.OwnMethod | None = None,
+) -> methods.Method:
+    """Builds the config's method or the user's, given the labeled images' classes."""
+    task = methods.Task(
+        num_classes=len(class_names),
+        num_images=num_images,
+        labels=labels,
+        num_steps=config.num_steps,
+        batch_size=config.batch_size,
+        num_unlabeled=config.batch_size * config.unlabeled_ratio,
+        class_names=tuple(class_names),
+    )
+    return methods.create_method(own_method or config.method, task, config)

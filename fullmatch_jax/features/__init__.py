@@ -1,0 +1,1 @@
+"""A frozen backbone as a stage before training: images become arrays, once."""

@@ -1,0 +1,67 @@
+"""Writes a stream of predictions as a table or as a CSV file."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import tqdm
+
+from fullmatch_jax import outputs, terminal
+from fullmatch_jax.data.photos import spreadsheet
+from fullmatch_jax.errors import InputError
+from fullmatch_jax.inference.prediction import Predictions
+
+_COLUMNS = ("path", "label", "confidence")
+
+
+def print_table(stream: Iterable[Predictions]) -> None:
+    """Prints each prediction as it comes."""
+    for i, part in enumerate(_noting_faults(stream)):
+        width = max(map(len, (*part.class_names, "label")))
+        if i == 0:
+            print(f"{'label':{width}}  confidence  path")
+        for path, label, confidence in _rows(part):
+            line = f"{label:{width}}  {confidence:10.3f}  {path}"
+            print(terminal.printable(line), flush=True)
+
+
+def write_csv(stream: Iterable[Predictions], output: Path, every_class: bool) -> None:
+    """Writes a CSV file whole or not at all."""
+    bar = tqdm.tqdm(desc="Predicting", unit="image", delay=2)
+    with outputs.writing(output) as partial, partial.open("wb") as file, bar:
+        for i, part in enumerate(_noting_faults(stream)):
+            rows, text = _rows(part), ""
+            if i == 0:
+                text = ",".join(_COLUMNS) + "\n"
+            if i == 0 and every_class:
+                text = f"{text.rstrip()},{spreadsheet.format_rows([part.class_names])}"
+            if every_class:
+                extra = part.probabilities.astype(float).round(6).tolist()
+                rows = [(*row, *x) for row, x in zip(rows, extra, strict=True)]
+            text += spreadsheet.format_rows(rows)
+            file.write(text.encode())
+            bar.update(len(rows))
+
+
+def _rows(part: Predictions) -> list[tuple[Any, ...]]:
+    confidence = part.confidence.astype(float).round(6).tolist()
+    return list(zip(part.paths, part.labels, confidence, strict=True))
+
+
+def _noting_faults(stream: Iterable[Predictions]) -> Iterator[Predictions]:
+    count = 0
+    for part in stream:
+        for path, reason in part.skipped.items():
+            print(terminal.printable(f"Skipped {path}: {reason}"), file=sys.stderr)
+        if part.paths and not count and not part.calibrated:
+            print(
+                "The confidence is uncalibrated: the run has no validation or "
+                "cross-validation to calibrate on.",
+                file=sys.stderr,
+            )
+        count += len(part.paths)
+        if part.paths:
+            yield part
+    if not count:
+        raise InputError("None of the images could be read.")

@@ -1,0 +1,64 @@
+"""Every method by name. To add one, write its file and list it here."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from fullmatch_jax.errors import InputError
+from fullmatch_jax.methods import (
+    adamatch,
+    comatch,
+    dash,
+    fixmatch,
+    flexmatch,
+    freematch,
+    objectives,
+    remixmatch,
+    simmatch,
+    softmatch,
+    uda,
+)
+from fullmatch_jax.methods.interface import SWITCHES, Method, Options, Task
+from fullmatch_jax.methods.rules import Rule
+
+METHODS = {
+    "supervised": objectives.SUPERVISED,
+    "fixmatch": fixmatch.FIXMATCH,
+    "fullmatch": fixmatch.FULLMATCH,
+    "flexmatch": flexmatch.FLEXMATCH,
+    "fullflex": flexmatch.FULLFLEX,
+    "uda": uda.UDA,
+    "dash": dash.DASH,
+    "remixmatch": remixmatch.REMIXMATCH,
+    "comatch": comatch.COMATCH,
+    "simmatch": simmatch.SIMMATCH,
+    "freematch": freematch.FREEMATCH,
+    "softmatch": softmatch.SOFTMATCH,
+    "adamatch": adamatch.ADAMATCH,
+}
+
+# A user's own: a rule, which takes the switches, or a whole method.
+OwnMethod = Callable[[Task], Rule | Method]
+
+# The config inherits from this, and so has every method's own settings. Only the method
+# reads those, through its own class, which mypy checks there.
+if TYPE_CHECKING:
+    AllOptions = Options
+else:
+    _CLASSES = dict.fromkeys(definition.options for definition in METHODS.values())
+    _SUBCLASSES_FIRST = sorted(_CLASSES, key=lambda x: -len(x.__mro__))
+    AllOptions = type("AllOptions", tuple(_SUBCLASSES_FIRST), {})
+
+
+def create_method(name: str | OwnMethod, task: Task, options: Options) -> Method:
+    """Builds a method by name, or from a user's function."""
+    if isinstance(name, str):
+        if name not in METHODS:
+            raise InputError("The run has a method of its own. Pass it from Python.")
+        return METHODS[name].create(task, options)
+    if isinstance(own := name(task), Rule):
+        return objectives.from_rule(own, task, options)
+    if any(options[switch] for switch in SWITCHES):
+        raise InputError(
+            "alignment, anl and eml can be added to a Rule, but not to a whole Method."
+        )
+    return own

@@ -1,0 +1,131 @@
+"""What a run makes of its own data: its mistakes, its doubts and its surest guesses."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import scipy.special
+
+from fullmatch_jax import augment, files
+from fullmatch_jax.data.dataset import Dataset
+from fullmatch_jax.data.images import load_images
+from fullmatch_jax.evaluation.collapse import class_fractions
+from fullmatch_jax.experiment.data import create_augmenter, source_shape
+from fullmatch_jax.inference import scoring, stored
+from fullmatch_jax.runs import layout
+from fullmatch_jax.runtime import devices
+
+_NUM_VIEWS = 6
+
+
+class Guess(NamedTuple):
+    """A training image, and the model's best class for it."""
+
+    row: int
+    best: int
+    confidence: float
+
+
+class HeldOut(NamedTuple):
+    """Predictions for labeled images that the model did not learn from."""
+
+    name: str
+    labels: np.ndarray
+    probabilities: np.ndarray
+
+
+class Review(NamedTuple):
+    """The findings. Each list of guesses has the most telling first."""
+
+    dataset: Dataset
+    labeled_indices: np.ndarray
+    held_out: HeldOut | None
+    fractions: np.ndarray  # [classes]: of the training images, by predicted class.
+    confident: list[Guess]  # Unlabeled images, taking the classes in turn.
+    uncertain: list[
+        Guess
+    ]  # Unlabeled images, taking each pair of top two classes in turn.
+    doubtful: list[Guess]  # Labeled images that the model puts in another class.
+    views: dict[str, np.ndarray]  # Some images' weak and strong views.
+
+
+def review(run: stored.StoredRun) -> Review:
+    """Runs the model on its held-out images and on a sample of its training images."""
+    dataset = run.load_dataset()
+    compute_logits = scoring.create_logits_function(run.network)
+    labeled = files.read_array(run.folder / layout.LABELED_INDICES)
+
+    def calibrated(logits: np.ndarray) -> np.ndarray:
+        return scipy.special.softmax(logits.astype(float) / (run.temperature or 1), 1)
+
+    rows = scoring.sample_rows(len(dataset.train.labels))
+    pool = calibrated(compute_logits(run.variables, dataset.train.images, rows))
+    is_labeled = np.isin(rows, labeled)
+    checked, checked_probabilities, held_out = rows[is_labeled], pool[is_labeled], None
+    # A model agrees with labels that it has learned, so these find more wrong ones.
+    if (path := layout.kept_model(run.folder) / layout.CROSS_VALIDATION).exists():
+        logits = files.read_array(path)
+        was_held = ~np.isnan(logits[:, 0])
+        checked, checked_probabilities = labeled[was_held], calibrated(logits[was_held])
+        labels = dataset.train.labels[checked]
+        held_out = HeldOut("cross-validation", labels, checked_probabilities)
+    if name := next((x for x in ("test", "val") if x in dataset.held_out), None):
+        split = dataset.held_out[name]
+        some = scoring.sample_rows(len(split.labels))
+        logits = compute_logits(run.variables, split.images, some)
+        held_out = HeldOut(name, split.labels[some], calibrated(logits))
+
+    given = dataset.train.labels[checked]
+    support = checked_probabilities[np.arange(len(given)), given]
+    doubts = [
+        i for i in support.argsort() if checked_probabilities[i].argmax() != given[i]
+    ]
+    unlabeled, guesses = rows[~is_labeled], pool[~is_labeled]
+    top2 = np.argpartition(-guesses, 1)[:, :2]
+    first, second = np.take_along_axis(guesses, top2, axis=1).T
+    pairs = top2.min(axis=1) * pool.shape[1] + top2.max(axis=1)
+    return Review(
+        dataset,
+        labeled,
+        held_out,
+        class_fractions(pool.argmax(axis=1), pool.shape[1]),
+        _guesses(unlabeled, guesses, _round_robin(top2[:, 0], -first)),
+        # Only among similar margins, or a confident image would be listed early.
+        _guesses(unlabeled, guesses, _round_robin(pairs, first - second, bands=5)),
+        _guesses(checked, checked_probabilities, doubts),
+        _views(run, dataset, rows[:: math.ceil(len(rows) / _NUM_VIEWS)]),
+    )
+
+
+def _guesses(
+    rows: np.ndarray, probabilities: np.ndarray, order: Iterable[int]
+) -> list[Guess]:
+    best, confidence = probabilities.argmax(axis=1), probabilities.max(axis=1)
+    return [Guess(int(rows[i]), int(best[i]), float(confidence[i])) for i in order]
+
+
+def _round_robin(groups: np.ndarray, costs: np.ndarray, bands: int = 0) -> np.ndarray:
+    """Orders items by each group's cheapest, then each one's second, and so on."""
+    order = np.lexsort((costs, groups))
+    turns = np.empty(len(order), int)
+    turns[order] = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
+    return np.lexsort((costs, turns, np.floor(costs * bands)))
+
+
+def _views(
+    run: stored.StoredRun, dataset: Dataset, rows: np.ndarray
+) -> dict[str, np.ndarray]:
+    config = run.network.config
+    shape = source_shape(config, dataset.num_channels)
+    if encoder := run.network.encoder(devices.create_mesh()):
+        pixels = load_images(dataset.train.images, list(rows), run.network.image_shape)
+        strong = [encoder.make_view(view, rows, pixels) for view in (1, 2)]
+        return {"Weak": pixels, "Strong": strong[0], "Strong, cropped": strong[1]}
+    pixels = load_images(dataset.train.images, list(rows), shape)
+    augmenter = create_augmenter(config)
+    keys = jax.random.split(jax.random.key(config.seed), len(pixels))
+    make = jax.jit(augment.map_images, static_argnums=0)
+    views = {"Weak": augmenter.weak, "Strong": augmenter.strong}
+    return {name: np.asarray(make(view, keys, pixels)) for name, view in views.items()}

@@ -1,0 +1,174 @@
+"""The CPU's own convolutions and settings, against the plain ones."""
+
+import os
+import platform
+import subprocess
+import sys
+
+import flax.linen as nn
+import jax
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import Mesh
+
+from fullmatch_jax import models
+from fullmatch_jax.models.layers import BatchNorm
+from fullmatch_jax.runtime import devices
+from fullmatch_jax.runtime.cpu import convolution
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    for name in ("_MIN_WORK", "_CHUNK_VALUES", "_CHUNK_PIXELS"):
+        monkeypatch.setattr(convolution, name, 1)
+
+
+def assert_close(actual, expected, tolerance=3e-5):
+    def check(a, b):
+        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * np.abs(b).max())
+
+    jax.tree.map(check, actual, expected)
+
+
+def with_gradients(function, *inputs):
+    def run(*inputs):
+        y, backward = jax.vjp(function, *inputs)
+        return y, backward(jax.random.normal(jax.random.key(0), y.shape))
+
+    return jax.jit(run)(*inputs)
+
+
+@pytest.mark.parametrize(
+    ("num_devices", "sides", "size", "stride"),
+    [
+        (1, (8, 12), 3, 1),
+        (2, (7, 5), 3, 1),
+        (4, (1, 2), 3, 1),
+        (2, (8, 7), 3, 2),
+        (2, (8, 7), 1, 2),
+        (1, (3, 4), 1, 1),
+        (1, (6, 9), 5, 2),
+    ],
+)
+def test_a_convolution_and_its_gradients_are_xlas(num_devices, sides, size, stride):
+    generator = np.random.default_rng(0)
+    x = generator.standard_normal((4, *sides, 16), np.float32)
+    kernel = generator.standard_normal((size, size, 16, 5), np.float32)
+    mesh = Mesh(jax.devices()[:num_devices], ("batch",))
+    padding, layouts = [(size // 2,) * 2] * 2, ("NHWC", "HWIO", "NHWC")
+
+    def ours(x, kernel):
+        return convolution.convolve(mesh, x, kernel, (stride, stride))
+
+    def plain(x, kernel):
+        return lax.conv_general_dilated(
+            x, kernel, (stride, stride), padding, dimension_numbers=layouts
+        )
+
+    assert "custom_vjp" in str(jax.make_jaxpr(ours)(x, kernel))
+    assert_close(with_gradients(ours, x, kernel), with_gradients(plain, x, kernel))
+
+
+def test_a_network_on_two_devices_learns_what_the_plain_one_does():
+    mesh = Mesh(jax.devices()[:2], ("batch",))
+    plain, ours = (
+        models.find_architecture("wrn-10-0.5").build(layers, 0)
+        for layers in (
+            models.Layers(),
+            models.Layers(rematerialize=True, cpu_mesh=mesh),
+        )
+    )
+    x = np.random.default_rng(0).standard_normal((4, 8, 8, 3), np.float32)
+    variables = jax.jit(plain.init, static_argnums=2)(jax.random.key(0), x, False)
+
+    def outcome(model):
+        return with_gradients(
+            lambda params: model.apply(
+                variables | {"params": params}, x, True, mutable="batch_stats"
+            )[0],
+            variables["params"],
+        )
+
+    assert_close(outcome(ours), outcome(plain), 1e-3)
+
+
+@pytest.mark.parametrize("train", [True, False])
+def test_batch_norm_is_flaxs(train):
+    generator = np.random.default_rng(0)
+    x = 2 + generator.standard_normal((6, 3, 3, 4), np.float32)
+    scale, bias, mean, variance = generator.uniform(1, 2, (4, 4)).astype(np.float32)
+
+    def outcome(layer):
+        def apply(x, params):
+            stored = {"params": params, "batch_stats": {"mean": mean, "var": variance}}
+            return layer.apply(stored, x, mutable="batch_stats")
+
+        inputs = (x, {"scale": scale, "bias": bias})
+        return apply(*inputs), with_gradients(lambda *a: apply(*a)[0], *inputs)
+
+    flax = nn.BatchNorm(use_running_average=not train, momentum=0, epsilon=1e-3)
+    assert_close(outcome(BatchNorm(train, 1e-3)), outcome(flax))
+
+
+def test_cpu_devices_share_one_copy_of_the_data():
+    unaligned = np.zeros(2**20, np.uint8)[1:]
+    shards = devices.replicate(unaligned, devices.create_mesh()).addressable_shards
+    assert (
+        len(shards) == 4 and len({s.data.unsafe_buffer_pointer() for s in shards}) == 1
+    )
+
+
+def run(program, tmp_path, **environment):
+    inherited = {
+        k: v for k, v in os.environ.items() if not k.startswith(("JAX", "GLIB"))
+    }
+    inherited |= {"JAX_PLATFORMS": "cpu", "XDG_CACHE_HOME": str(tmp_path)}
+    return subprocess.check_output(
+        [sys.executable, "-c", program], env=inherited | environment, text=True
+    ).split()
+
+
+@pytest.mark.parametrize(
+    ("settings", "environment", "expected"),
+    [
+        ({"batch_size": 20}, {}, 5),
+        ({"batch_size": 20, "image_size": 8}, {}, 1),
+        ({"batch_size": 20}, {"JAX_NUM_CPU_DEVICES": "2"}, 2),
+    ],
+)
+def test_six_cores_become_devices_that_share_the_batch(
+    tmp_path, settings, environment, expected
+):
+    program = (
+        "import jax, fullmatch_jax.runtime.hardware as machine\n"
+        "machine.num_cores = lambda: 6\n"
+        f"import fullmatch_jax; fullmatch_jax.tune_process({settings})\n"
+        "print(jax.device_count(), jax.config.jax_compilation_cache_dir)"
+    )
+    count, cache = run(program, tmp_path, **environment)
+    assert int(count) == expected and cache.endswith("fullmatch-jax/compiled")
+
+
+def test_importing_changes_no_setting(tmp_path):
+    program = (
+        "import os, jax, flax, optax, orbax.checkpoint\n"
+        "before = dict(jax.config.values), dict(os.environ)\n"
+        "from fullmatch_jax import cli, evaluate, losses, train, tune_process\n"
+        "print(before == (jax.config.values, os.environ))"
+    )
+    assert run(program, tmp_path) == ["True"]
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_a_command_restarts_once_and_keeps_the_users_tunables(tmp_path):
+    program = (
+        "import os; from fullmatch_jax.runtime.cpu import memory\n"
+        "print(os.environ['GLIBC_TUNABLES'], flush=True)\n"
+        "memory.restart_with_huge_pages()"
+    )
+    mine = "glibc.malloc.arena_max=2"
+    assert run(program, tmp_path, GLIBC_TUNABLES=mine) == [
+        mine,
+        f"{mine}:glibc.malloc.hugetlb=1",
+    ]

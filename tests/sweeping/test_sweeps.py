@@ -1,0 +1,145 @@
+import csv
+import io
+import json
+import re
+
+import numpy as np
+import pytest
+
+from fullmatch_jax import cli, sweeping
+from fullmatch_jax.errors import InputError
+from fullmatch_jax.sweeping import Cell, Sweep
+from tests import helpers
+
+
+def finish(run, *scores):
+    run.folder.mkdir(parents=True)
+    (run.folder / "result.json").write_text("{}")
+    lines = [json.dumps({"step": i, "top1": x}) for i, x in enumerate(scores)]
+    (run.folder / "metrics.jsonl").write_text("\n".join(lines))
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [("table1", 228), ("table2", 4), ("table3", 21), ("table4", 27), ("methods", 65)],
+)
+def test_a_dry_run_lists_a_shipped_sweep_and_writes_nothing(
+    name, count, tmp_path, capsys
+):
+    cli.main(["sweep", name, "--dry_run", f"--workdir={tmp_path}"])
+    _, *lines = capsys.readouterr().out.splitlines()
+    assert len({line.split()[-1] for line in lines}) == len(lines) == count
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("changes", "num_labels", "paper"),
+    [
+        ({}, 400, 59.32),
+        ({"eval_every": 7, "data_dir": "elsewhere"}, 400, 59.32),
+        ({"num_steps": 100}, 400, None),
+        ({"num_labels": 2500}, 2500, None),
+        ({"dataset": "tfds:mnist"}, 400, None),
+        ({"config": "digits"}, 40, None),
+    ],
+)
+def test_the_papers_figure_stands_only_by_its_setting(changes, num_labels, paper):
+    cell, runs = sweeping.load_sweep("table3").plan("runs", **changes)[-1]
+    assert (cell.paper, runs[0].config.num_labels) == (paper, num_labels)
+
+
+def test_a_change_that_would_flatten_a_sweep_is_refused():
+    for changes in ({"method": "uda"}, {"seed": 1}, {"config": "digits"}):
+        with pytest.raises(InputError, match="The sweep"):
+            sweeping.load_sweep("table1").plan("runs", **changes)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "--grid=eval_every=1,2",
+        "--grid=anl=1 --grid=anl=0",
+        "--grid=anl=1 --config.anl=0",
+    ],
+)
+def test_a_grid_that_would_mislabel_its_cells_is_refused(arguments):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["sweep", "--dry_run", *arguments.split()])
+
+
+def table(plan, format):
+    """Returns the table without its padding."""
+    return re.sub(r"([ -])\1+", r"\1", sweeping.tabulate(plan, format))
+
+
+def test_the_table_in_each_format(tmp_path):
+    cells = [
+        Cell("=a_b|", "", "digits", {}, 99),
+        Cell("other", "", "digits", {"anl": False}),
+    ]
+    plan = Sweep(cells, seeds=(0, 1, 2)).plan(tmp_path)
+    for run, scores in zip(plan[0][1], [(95, 90), (50, 92), (93, 94)], strict=True):
+        finish(run, *scores)
+    finish(plan[1][1][0], 70)
+
+    assert table(plan, "markdown").splitlines() == [
+        "| | Last step | Best on test | The paper's |",
+        "|-|-|-|-|",
+        r"| =a_b\| | 92.00 ± 2.00 | 93.67 ± 1.53 | 99.00 |",
+        "| other | 70.00 (1 of 3 seeds) | 70.00 (1 of 3 seeds) | |",
+    ]
+    assert r"=a\_b$|$ & 92.00 $\pm$ 2.00 & 93.67" in table(plan, "latex")
+    first, _ = csv.DictReader(io.StringIO(sweeping.tabulate(plan, "csv")))
+    assert (first["row"], first["last_deviation"], first["paper"]) == (
+        "'=a_b|",
+        "2.0",
+        "99",
+    )
+
+
+def test_a_name_stays_text_in_markdown(tmp_path):
+    plan = Sweep([Cell("$a$ ~~b~~\n<c>", "", "digits", {})]).plan(tmp_path)
+    row = table(plan, "markdown").splitlines()[2]
+    assert row.startswith(r"| \$a\$ \~\~b\~\~ \<c> |")
+
+
+def test_a_sweep_survives_a_failure_and_skips_what_is_finished(tiny, tmp_path, capfd):
+    config = tmp_path / "config.py"
+    data = helpers.write_npz(tmp_path / "stripes.npz")
+    settings = tiny | {"dataset": f"npz:{data}"}
+    config.write_text(f"def get_config():\n    return {settings!r}\n")
+    # 13 labels cannot be shared by the three classes.
+    command = ["sweep", f"--config={config}", "--grid=num_labels=13,12", "--seeds=0"]
+    command += [f"--workdir={tmp_path}/runs"]
+    with pytest.raises(SystemExit, match="failed: stripes-fullflex-13-0"):
+        cli.main(command)
+    printed = capfd.readouterr()
+    (result,) = tmp_path.glob("runs/*/result.json")
+    assert "not a multiple" in printed.err
+    row = printed.out.splitlines()[2].split()
+    assert row[:2] == ["num_labels=12", f"{json.loads(result.read_text())['top1']:.2f}"]
+
+    cli.main([*command, "--task=1"])
+    assert capfd.readouterr() == ("", "")
+
+    helpers.write_npz(data, test_labels=np.zeros(23, int))
+    with pytest.raises(SystemExit):
+        cli.main(command)
+    assert "the test split has fingerprint" in capfd.readouterr().err
+
+
+def test_a_changed_default_reuses_no_result_of_the_old_one(tmp_path):
+    def name(**settings):
+        sweep = sweeping.Sweep([sweeping.Cell("", "", "cifar10", settings)], [0])
+        return sweeping.runs_of(sweep.plan(tmp_path))[0].folder.name
+
+    assert (
+        name(statistics="running") == "cifar10-fullmatch-40-0-e05a4c17"
+    )  # As 0.2.0 named it.
+    assert name() == name(statistics="measured") != name(statistics="running")
+
+
+@pytest.mark.parametrize("names", [("minutes", "num_steps"), ("num_steps", "minutes")])
+def test_one_length_cannot_be_set_where_the_other_varies(names, tmp_path):
+    with pytest.raises(InputError, match=f"varies {names[0]}"):
+        sweeping.grid("digits", {names[0]: [1, 2]}).plan(tmp_path, **{names[1]: 3})
