@@ -309,8 +309,10 @@ def _add_rows(total: Array, tile: Array) -> Array:
 def _buffer(dtype: Any, channels: int, *shape: int) -> Any:
     """Declares shared memory in the tiled and swizzled form that `wgmma` reads."""
     tiling = (1, IMAGES, channels) if len(shape) == 4 else (IMAGES, channels)
-    swizzle = plgpu.SwizzleTransform(channels * jnp.dtype(dtype).itemsize)
-    return plgpu.SMEM(shape, dtype, transforms=(plgpu.TilingTransform(tiling), swizzle))
+    untyped: Any = plgpu  # JAX 0.11 declares these two as abstract.
+    swizzle = untyped.SwizzleTransform(channels * jnp.dtype(dtype).itemsize)
+    transforms = (untyped.TilingTransform(tiling), swizzle)
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
 def _pixels(row: Ref, start: Any, count: int) -> Ref:
