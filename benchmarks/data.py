@@ -50,8 +50,9 @@ def photos(folder, count=400):
 
 
 def write_classes(root, sizes, contents, num_classes):
-    for split, size in sizes.items():
+    for number, (split, size) in enumerate(sizes.items()):
+        own = contents[number :: len(sizes)]  # Or the trainer would drop the copies.
         for i in range(size):
             path = root / split / str(i % num_classes) / f"{i}.jpg"
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(contents[i % len(contents)])
+            path.write_bytes(own[i % len(own)])

@@ -4,8 +4,9 @@ import sys
 
 import pytest
 
-from benchmarks import measures, race
+from benchmarks import data, measures, race
 from benchmarks.__main__ import report
+from fullmatch_jax.data.sources import load_dataset
 
 CLAIMS = """
 import sys, time
@@ -34,3 +35,8 @@ def test_the_floor_counts_resnet_50s_published_arithmetic():
     assert measures.forward_cost("resnet-50", 224)["flops"] == pytest.approx(
         8.18e9, 1e-3
     )
+
+
+def test_the_generated_splits_have_no_image_in_common(tmp_path):
+    dataset = load_dataset(f"folder:{data.photos(tmp_path, count=40)}")
+    assert len(dataset.train.labels) == 40 and not dataset.reading.copies
