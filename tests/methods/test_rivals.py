@@ -43,7 +43,8 @@ def test_a_method_learns_is_active_and_resumes_exactly(name, tiny, tmp_path):
 
 @pytest.mark.parametrize("name", OWN_METRICS)
 def test_one_device_agrees_with_four_and_with_the_stream(name, tiny, tmp_path):
-    settings = SETTINGS | {"method": name, "num_steps": 8}
+    # At some rates, rounding can carry an activation across ReLU's kink.
+    settings = SETTINGS | {"method": name, "num_steps": 8, "learning_rate": 0.02}
     outcomes = []
     for num_devices in (1, 4):
         mesh, step, state, data = prepare(num_devices, **settings)
