@@ -1,4 +1,4 @@
-"""Runs that are sized by time. The benchmark checks how close they come."""
+"""Runs that are sized by time."""
 
 import shutil
 
