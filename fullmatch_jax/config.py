@@ -24,6 +24,8 @@ CUSTOM = "custom"
 # What `statistics=None` means in a new run.
 NEW_STATISTICS: Final = "measured"
 
+Precision = Literal["float32", "bfloat16"]
+
 
 class Config(AllOptions):
     """An experiment's settings, as a locked `ml_collections.ConfigDict`.
@@ -59,8 +61,10 @@ class Config(AllOptions):
     )
 
     # Augmentation.
-    augmentation: Literal["fullmatch", "torchssl"] = setting(
-        "fullmatch", "The FullMatch authors' RandAugment, or TorchSSL's stronger one."
+    augmentation: Literal["fullmatch", "torchssl", "light"] = setting(
+        "fullmatch",
+        "The FullMatch authors' RandAugment, TorchSSL's stronger one, or for short "
+        "runs `light`: two operations and no Cutout.",
     )
     crop_fraction: float = setting(
         1.0,
@@ -94,9 +98,10 @@ class Config(AllOptions):
     stochastic_depth: float = setting(
         0.0, "The drop-path rate of a transformer's last block.", high=0.9
     )
-    precision: Literal["auto", "float32", "bfloat16"] = setting(
+    precision: Literal["auto", Precision] = setting(
         "auto",
-        "The training precision. `auto` is bfloat16 where an accelerator has it.",
+        "`auto` trains in bfloat16 where an accelerator has it, and has a pretrained "
+        "backbone predict in it where the CPU has the instructions.",
     )
     weak_pass: Literal["separate", "joint"] = setting(
         "separate",
@@ -119,6 +124,12 @@ class Config(AllOptions):
         "the other parameters to Adam.",
     )
     learning_rate: float = setting(0.03, "The peak learning rate.")
+    learning_rate_steps: int | None = setting(
+        None,
+        "The length of run that learning_rate suits. A run ten times as long gets 0.4 "
+        "times the rate. None is any length.",
+        low=1,
+    )
     adam_learning_rate: float = setting(
         0.01, "With `muon`, the peak rate of the parameters that Adam updates."
     )
@@ -200,6 +211,11 @@ class Config(AllOptions):
         if name == "num_steps" and self.get("minutes"):
             self.minutes = None
         super().__setitem__(name, value)
+
+    @property
+    def unused_length(self) -> str:
+        """The name of the setting that does not decide how long the run is."""
+        return "num_steps" if self.minutes else "minutes"
 
     @property
     def max_steps(self) -> int:

@@ -16,7 +16,7 @@ class Policy(NamedTuple):
 
     num_operations: int
     probability: float  # That a drawn operation is applied.
-    cutout_range: tuple[float, float]  # As fractions of the side.
+    cutout_range: tuple[float, float]  # As fractions of the side; (0, 0) for none.
     cutout_fill: tuple[int, int, int]
     reflect: bool  # Pad the crop by reflection instead of with black.
     crop_first: bool  # Flip and crop before RandAugment instead of after.
@@ -26,6 +26,8 @@ POLICIES = {
     "fullmatch": Policy(2, 0.5, (0.5, 0.5), (127,) * 3, reflect=False, crop_first=True),
     "torchssl": Policy(3, 1, (0, 0.5), (125, 123, 114), reflect=True, crop_first=False),
 }
+# In a run of a few passes over the images, Cutout only slows learning.
+POLICIES["light"] = POLICIES["torchssl"]._replace(num_operations=2, cutout_range=(0, 0))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,6 +87,8 @@ class Augmenter:
         image, _ = lax.scan(apply_one, image, draws[1:])
         sides = jnp.array(image.shape[:2], jnp.float32)
         smallest, largest = self.policy.cutout_range
+        if not largest:
+            return image
         size = (smallest + draws[0, 2] * (largest - smallest)) * sides
         center = 1 + draws[0, :2] * (sides - 1)
         return operations.cutout(image, center, size, self.policy.cutout_fill)

@@ -6,7 +6,6 @@ from typing import Any
 
 import fullmatch_jax
 from fullmatch_jax.commands import flags
-from fullmatch_jax.runs import records
 from fullmatch_jax.runtime import hosts
 
 
@@ -23,8 +22,7 @@ def add_parser(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
-    # With the run's own devices, the scores repeat to the last digit.
-    fullmatch_jax.tune_process(records.read_record(options.workdir).config)
+    fullmatch_jax.tune_process()
     scores = fullmatch_jax.evaluate(options.workdir, **overrides)
     if hosts.is_first():
         print(json.dumps(scores, indent=2))

@@ -4,7 +4,6 @@ import argparse
 from typing import Any
 
 import fullmatch_jax
-from fullmatch_jax import config
 from fullmatch_jax.fitting import settings
 from fullmatch_jax.models.registry import HUB_NAMES
 
@@ -74,8 +73,7 @@ def add_parser(commands: Any) -> None:
 
 def run(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
     overrides = {"seed": options.seed} | overrides
-    chosen = settings.for_mode(options.mode, options.backbone)
-    fullmatch_jax.tune_process(config.as_config(chosen, **overrides))
+    fullmatch_jax.tune_process()
     names = ["val", "test", "workdir", "mode", "backbone", "folds"]
     names += ["encoding", "path_column", "label_column", "image_folder"]
     arguments = {name: getattr(options, name) for name in names}

@@ -1,10 +1,11 @@
 """`fullmatch predict`."""
 
 import argparse
-from typing import Any
+from typing import Any, get_args
 
 import fullmatch_jax
 from fullmatch_jax import files
+from fullmatch_jax.config import Precision
 from fullmatch_jax.errors import InputError
 from fullmatch_jax.inference import tables
 
@@ -26,13 +27,19 @@ def add_parser(commands: Any) -> None:
         action="store_true",
         help="add a column for each class's probability",
     )
+    add(
+        "--precision",
+        choices=get_args(Precision),
+        help="of the backbone's products (default: the one that the run recorded)",
+    )
 
 
 def run(options: argparse.Namespace) -> None:
     if options.every_class and not options.output:
         raise InputError("--every_class needs --output.")
     fullmatch_jax.tune_process()
-    stream = fullmatch_jax.Predictor(options.workdir).stream(options.images)
+    predictor = fullmatch_jax.Predictor(options.workdir, precision=options.precision)
+    stream = predictor.stream(options.images)
     if options.output:
         tables.write_csv(stream, files.local_path(options.output), options.every_class)
     else:

@@ -34,7 +34,7 @@ def add_parser(commands: Any) -> None:
 
 def run(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
     settings = config.load_config(options.config, **overrides)
-    fullmatch_jax.tune_process(settings)
+    fullmatch_jax.tune_process()
     fullmatch_jax.train(settings, options.workdir)
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -11,14 +11,14 @@ from etils import epath
 from jax.sharding import Mesh
 
 from fullmatch_jax import files, methods, models
-from fullmatch_jax.config import CUSTOM, PRETRAINED, Config
+from fullmatch_jax.config import CUSTOM, PRETRAINED, Config, Precision
 from fullmatch_jax.data.dataset import Reading
 from fullmatch_jax.data.images import Shape
 from fullmatch_jax.errors import InputError
 from fullmatch_jax.features.encoder import Encoder
 from fullmatch_jax.models import pretrained
-from fullmatch_jax.runs import layout
-from fullmatch_jax.runtime import batches, devices
+from fullmatch_jax.runs import layout, records
+from fullmatch_jax.runtime import batches, devices, hardware, hosts
 from fullmatch_jax.runtime.gpu import runtime as gpu
 
 
@@ -33,6 +33,7 @@ class Network:
         own_backbone: A user's Flax module, in place of the config's.
         source: The weights of a pretrained backbone.
         method: May bring a head, a projector and a way to predict.
+        precision: The backbone's, outside the training step.
     """
 
     config: Config
@@ -41,6 +42,21 @@ class Network:
     own_backbone: nn.Module | None = None
     source: pretrained.Pretrained | None = None
     method: methods.Method | None = None
+    precision: Precision = "float32"
+
+    @classmethod
+    def from_record(
+        cls,
+        record: records.Record,
+        own_backbone: nn.Module | None,
+        source: pretrained.Pretrained | None,
+        method: methods.Method | None,
+    ) -> Self:
+        """Returns a run's network, given the parts that a record cannot hold."""
+        sizes = len(record.class_names), record.num_channels
+        return cls(
+            record.config, *sizes, own_backbone, source, method, record.precision
+        )
 
     @property
     def image_shape(self) -> Shape:
@@ -60,12 +76,15 @@ class Network:
         return self._architecture.layer_order
 
     def whole(
-        self, mesh: Mesh | None = None, precision: str = "float32"
+        self, mesh: Mesh | None = None, training: bool = False
     ) -> models.Classifier:
-        """Builds the model from pixels to logits, for any device if `mesh` is None."""
+        """Builds the model from pixels to logits.
+
+        With no `mesh`, it is for any device, and so in float32.
+        """
         config, source, method = self.config, self.source, self.method
         backbone = self.own_backbone or self._architecture.build(
-            self._layers(mesh, precision), config.stochastic_depth
+            self._layers(mesh, training), config.stochastic_depth
         )
         # A random head would send noise into pretrained weights.
         linear = models.linear_head(self.num_classes, zeros=source is not None)
@@ -79,9 +98,9 @@ class Network:
             predict=method.predict if method else None,
         )
 
-    def trained_part(self, mesh: Mesh, precision: str = "float32") -> models.Classifier:
+    def trained_part(self, mesh: Mesh, training: bool = False) -> models.Classifier:
         """Builds the model that checkpoints hold."""
-        whole = self.whole(mesh, precision)
+        whole = self.whole(mesh, training)
         return whole.clone(backbone=None) if self._frozen else whole
 
     def encoder(self, mesh: Mesh) -> Encoder | None:
@@ -90,7 +109,9 @@ class Network:
             return None
         model, config = self.whole(mesh).clone(fixed_length=False), self.config
         augmentation = config.augmentation, config.flip
-        return Encoder(model, self._frozen, self.image_shape, *augmentation, mesh)
+        return Encoder(
+            model, self._frozen, self.image_shape, *augmentation, mesh, self.precision
+        )
 
     def pretrained_variables(self, *, frozen: bool) -> dict[str, Any]:
         """Returns the source's variables that are frozen, or those that train."""
@@ -100,7 +121,9 @@ class Network:
 
     def batch_size(self, mesh: Mesh) -> int:
         """Returns a good number of images to predict at once."""
-        pixels = self.source.architecture.cpu_batch_pixels if self.source else None
+        pixels = None
+        if self.source:
+            pixels = self.source.architecture.cpu_batch_pixels.get(self.precision)
         return batches.batch_size(mesh, self.config.image_size, pixels)
 
     @property
@@ -117,19 +140,35 @@ class Network:
             return self.source.architecture
         return models.find_architecture(self.config.model)
 
-    def _layers(self, mesh: Mesh | None, precision: str) -> models.Layers:
-        on_cpu = mesh is not None and devices.platform(mesh) == "cpu"
+    def _layers(self, mesh: Mesh | None, training: bool) -> models.Layers:
+        if mesh is None:
+            return models.Layers()
+        precision = self.config.precision if training else self.precision
         if precision == "auto":
-            is_faster = mesh is None or devices.has_bfloat16(mesh)
-            precision = "bfloat16" if is_faster else "float32"
+            precision = "bfloat16" if devices.has_bfloat16(mesh) else "float32"
+        on_cpu = devices.platform(mesh) == "cpu"
+        if on_cpu and precision == "bfloat16" and not training:
+            return models.Layers(cpu_mesh=mesh, round_factors=True)
         return models.Layers(
             jnp.dtype(precision),
             self.config.rematerialize,
             cpu_mesh=mesh if on_cpu and precision == "float32" else None,
-            fuse=mesh is not None
+            fuse=training
             and gpu.is_on(self.config.fuse_layers, mesh)
             and gpu.is_hopper(mesh),
         )
+
+
+def choose_precision(config: Config) -> Precision:
+    """Returns that in which a new run computes features, scores and predictions."""
+    # A network from scratch is small, and so gains little.
+    if not config.model.startswith(PRETRAINED):
+        return "float32"
+    if config.precision != "auto":
+        return config.precision
+    on_cpu = devices.platform(devices.create_mesh()) == "cpu"
+    is_faster = on_cpu and hardware.has_bfloat16_instructions()
+    return "bfloat16" if all(hosts.gather(is_faster)) else "float32"
 
 
 def find_source(

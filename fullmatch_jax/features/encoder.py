@@ -20,6 +20,7 @@ from fullmatch_jax import augment
 from fullmatch_jax.data.cache import Cache
 from fullmatch_jax.data.dataset import EncodedImages, Split
 from fullmatch_jax.data.images import Shape, content_digest, load_images
+from fullmatch_jax.models.classifier import round_kernels
 from fullmatch_jax.models.layers import unit_length
 from fullmatch_jax.models.pretrained import Pretrained
 from fullmatch_jax.runtime import batches, devices
@@ -44,6 +45,7 @@ class Encoder:
         policy: The name of the strong views' RandAugment policy.
         flip: Whether strong views are flipped at random.
         mesh: The devices to run on.
+        precision: In which the model computes.
     """
 
     model: nn.Module
@@ -52,6 +54,7 @@ class Encoder:
     policy: str
     flip: bool
     mesh: Mesh
+    precision: str
 
     def encode(
         self, images: Images, rows: Sequence[int], views: Sequence[int] = (PLAIN,)
@@ -105,7 +108,8 @@ class Encoder:
     def _key(self, view: int) -> str:
         """Returns what the cache keys of a view's features start with."""
         augmentation = None if view == PLAIN else (self.policy, self.flip)
-        recipe = (_VERSION, self.source.fingerprint, self.shape, view, augmentation)
+        backbone = self.source.fingerprint, self.precision
+        recipe = (_VERSION, backbone, self.shape, view, augmentation)
         return hashlib.sha256(repr(recipe).encode()).hexdigest()[:32]
 
     def _side(self, view: int) -> int:
@@ -115,11 +119,12 @@ class Encoder:
         return stride * max(round(_STRONG_SCALE * side / stride), 1)
 
     def _batch_size(self, view: int) -> int:
-        cpu_pixels = self.source.architecture.cpu_batch_pixels
+        cpu_pixels = self.source.architecture.cpu_batch_pixels.get(self.precision)
         return batches.batch_size(self.mesh, self._side(view), cpu_pixels)
 
     def _variables(self, side: int) -> Any:
-        return devices.replicate(self.source.load_variables(side), self.mesh)
+        variables = round_kernels(self.source.load_variables(side), self.precision)
+        return devices.replicate(variables, self.mesh)
 
     @functools.cached_property
     def _apply(self) -> Callable[..., np.ndarray]:

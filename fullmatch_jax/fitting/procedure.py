@@ -12,6 +12,7 @@ from fullmatch_jax.data import photos
 from fullmatch_jax.data.dataset import UNLABELED, Dataset
 from fullmatch_jax.data.photos import collection, label_table, spreadsheet
 from fullmatch_jax.errors import InputError
+from fullmatch_jax.experiment.process import mesh_for
 from fullmatch_jax.fitting import comparison, judging, settings, summary
 from fullmatch_jax.fitting.judging import LABELS_ONLY, SEMI_SUPERVISED, Candidate
 from fullmatch_jax.inference import stored
@@ -66,11 +67,12 @@ def fit(
     Returns:
         What it writes to `result.json`: `workdir`, `kept`, `top1` and more.
     """
+    devices.use_every_core()
     name = (
         files.absolute_path(str(labeled)).stem if photos.is_path(labeled) else "arrays"
     )
-    chosen = settings.for_mode(mode, backbone) | {"dataset": f"photos:{name}"}
-    chosen = _first_settings(mode, chosen, overrides, workdir)
+    choose = functools.partial(_first_settings, name, mode, backbone, overrides)
+    chosen = choose(workdir)
     overrides = {key: x for key, x in overrides.items() if key != "model"}
     folds = settings.FOLDS[mode] if folds is None else folds
     if folds < 0 or folds == 1:
@@ -88,6 +90,8 @@ def fit(
         )
     found, workdir = _collect(listed, as_config(chosen, **overrides), workdir)
     dataset = found.open()
+    if mode == "scratch":  # Only now is the folder known, and any run's recipe.
+        chosen = choose(workdir)
     config = _final_settings(mode, chosen, overrides, dataset)
     summary.describe(found, dataset, config)
 
@@ -123,7 +127,12 @@ def _train_and_judge(
     config, labeled = semi.experiment.config, found.labeled_part()
     changes = {"method": "supervised", "num_steps": config.num_steps}
     config = as_config(config, **changes | dict.fromkeys(SWITCHES))
-    experiment = setup.open_experiment(config, folder / LABELS_ONLY, labeled.open())
+    experiment = setup.open_experiment(
+        config,
+        folder / LABELS_ONLY,
+        labeled.open(),
+        precision=semi.experiment.record.precision,
+    )
     plain = trainer.create_trainer(experiment)
     with setup.claim(experiment):
         candidates[LABELS_ONLY] = last = _train(plain, labeled, num_folds)
@@ -141,14 +150,19 @@ def _train_and_judge(
 
 
 def _first_settings(
+    name: str,
     mode: str,
-    chosen: dict[str, Any],
+    backbone: str | None,
     overrides: dict[str, Any],
     workdir: files.PathLike | None,
 ) -> dict[str, Any]:
     """Returns the settings that must be known before any image is decoded."""
     if given := overrides.keys() & _SET_BY_ARGUMENTS:
         raise InputError(f"fit takes no {min(given)}: its arguments name the data.")
+    record = records.find_record(files.absolute_path(workdir)) if workdir else None
+    optimizer = overrides.get("optimizer", record and record.config.optimizer)
+    chosen = settings.for_mode(mode, backbone, optimizer)
+    chosen["dataset"] = f"photos:{name}"
     config = as_config(chosen, **overrides)
     chosen = chosen | {"model": config.model}
     if config.method == "supervised":
@@ -158,7 +172,7 @@ def _first_settings(
     if config.model.startswith(PRETRAINED):
         chosen["model"], source = _find_backbone(config, workdir)
         chosen |= settings.for_backbone(mode, source)
-    num_devices = devices.create_mesh().size
+    num_devices = mesh_for(as_config(chosen, **overrides)).size
     return chosen | settings.for_devices(config, chosen["batch_size"], num_devices)
 
 

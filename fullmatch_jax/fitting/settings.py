@@ -3,6 +3,7 @@
 import math
 from typing import Any, Literal, get_args
 
+from fullmatch_jax import recipes
 from fullmatch_jax.config import PRETRAINED, Config
 from fullmatch_jax.errors import InputError
 from fullmatch_jax.models.pretrained import Pretrained
@@ -31,25 +32,31 @@ _MODES: dict[str, dict[str, Any]] = {
         "unlabeled_ratio": 1,
         "keep_checkpoints": 1,
     },
-    "scratch": {
-        "model": "wrn-10-2",
-        "image_size": 32,
-        "learning_rate": 0.05,
-        "weight_decay": 1e-3,
-        "batch_size": 16,
-        "unlabeled_ratio": 3,
-    },
+    "scratch": recipes.FAST | {"image_size": 32, "batch_size": 16},
+}
+# The fast recipe's rates and weight decay suit Muon alone.
+_SCRATCH_WITHOUT_MUON = {
+    "model": "wrn-10-2",
+    "image_size": 32,
+    "learning_rate": 0.05,
+    "weight_decay": 1e-3,
+    "batch_size": 16,
+    "unlabeled_ratio": 3,
 }
 # Features of this many strong views take about a minute on two cores.
 _STRONG_VIEWS = 6000
 
 
-def for_mode(mode: str, backbone: str | None) -> dict[str, Any]:
+def for_mode(
+    mode: str, backbone: str | None, optimizer: str | None = None
+) -> dict[str, Any]:
     """Returns the settings that depend on neither the data nor the weights."""
     if mode not in get_args(Mode):
         raise InputError(f"mode must be one of {', '.join(_MODES)}, not {mode!r}.")
     if mode == "scratch" and backbone:
         raise InputError("Training from scratch takes no backbone. Set model instead.")
+    if mode == "scratch" and optimizer not in (None, "muon"):
+        return _SHARED | _SCRATCH_WITHOUT_MUON
     return _SHARED | {"model": f"{PRETRAINED}{backbone or BACKBONE}"} | _MODES[mode]
 
 

@@ -41,7 +41,9 @@ def export(
     model: nn.Module | None = None,
     method: OwnMethod | None = None,
 ) -> Path:
-    """Exports a function from a batch of uint8 images to `predict`'s probabilities.
+    """Exports a function from a batch of uint8 images to class probabilities.
+
+    They are those of `predict` in float32.
 
     Args:
         workdir: The run folder.

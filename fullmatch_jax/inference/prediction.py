@@ -7,7 +7,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, get_args
 
 import flax.linen as nn
 import jax
@@ -16,12 +16,14 @@ from jax import Array
 from jax.sharding import Mesh
 
 from fullmatch_jax import files, terminal
+from fullmatch_jax.config import Precision
 from fullmatch_jax.data import images, photos
 from fullmatch_jax.data.photos.listing import Lister
 from fullmatch_jax.errors import InputError, UnreadableImageError
 from fullmatch_jax.inference import stored
 from fullmatch_jax.methods import OwnMethod
 from fullmatch_jax.models import merge_variables
+from fullmatch_jax.models.classifier import round_kernels
 from fullmatch_jax.runtime import batches, devices, hardware
 
 
@@ -77,6 +79,7 @@ class Predictor:
     """A run's model, loaded once for many calls.
 
     Pass the `model` that `train` got, and its `method` if that has its own prediction.
+    A `precision` of "float32" or "bfloat16" overrides the one that the run recorded.
 
     Attributes:
         class_names: In the order of the probabilities.
@@ -88,8 +91,12 @@ class Predictor:
         workdir: files.PathLike,
         model: nn.Module | None = None,
         method: OwnMethod | None = None,
+        *,
+        precision: Precision | None = None,
     ) -> None:
+        devices.use_every_core()
         self._mesh, run = devices.create_mesh(), stored.open_run(workdir, model, method)
+        run = _with_precision(run, precision) if precision else run
         run.warn_if_unfinished()
         self.class_names = run.record.class_names
         self.calibrated = run.temperature is not None
@@ -99,6 +106,7 @@ class Predictor:
         @functools.cache
         def prepare(mesh: Mesh) -> Callable[..., np.ndarray]:
             function, variables = deployed_model(run, mesh)
+            variables = round_kernels(variables, run.network.precision)
             apply = batches.batched(function, mesh)
             return functools.partial(apply, devices.replicate(variables, mesh))
 
@@ -165,6 +173,17 @@ def predict(
     source: photos.Images,
     model: nn.Module | None = None,
     method: OwnMethod | None = None,
+    *,
+    precision: Precision | None = None,
 ) -> Predictions:
     """Predicts a file, a folder, or a sequence of paths, arrays or Pillow images."""
-    return Predictor(workdir, model, method)(source)
+    return Predictor(workdir, model, method, precision=precision)(source)
+
+
+def _with_precision(run: stored.StoredRun, precision: Precision) -> stored.StoredRun:
+    if precision not in get_args(Precision):
+        raise InputError(f"precision must be float32 or bfloat16, not {precision!r}.")
+    if run.network.own_backbone and precision != "float32":
+        raise InputError("A Flax model of your own sets its own precision.")
+    network = dataclasses.replace(run.network, precision=precision)
+    return dataclasses.replace(run, network=network)

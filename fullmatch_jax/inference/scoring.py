@@ -12,6 +12,7 @@ from fullmatch_jax.data.images import load_images
 from fullmatch_jax.errors import InputError
 from fullmatch_jax.evaluation.scores import create_evaluator
 from fullmatch_jax.experiment.network import Network
+from fullmatch_jax.experiment.process import mesh_for
 from fullmatch_jax.features.encoder import Images
 from fullmatch_jax.inference import stored
 from fullmatch_jax.runs import layout
@@ -35,7 +36,7 @@ def evaluate(workdir: files.PathLike, **overrides: Any) -> dict[str, Any]:
     Returns:
         `step`, `top1`, `top5` and `test_loss`, and the same for a validation split.
     """
-    mesh = devices.create_mesh()
+    devices.use_every_core()
     own = {
         name: overrides.pop(name)
         for name in ("model", "method", "dataset")
@@ -52,6 +53,8 @@ def evaluate(workdir: files.PathLike, **overrides: Any) -> dict[str, Any]:
     network, splits = run.network, run.load_dataset(own.get("dataset")).held_out
     if not splits:
         raise InputError(f"{run.folder} was made with no test or validation images.")
+    # With the run's own devices, the scores repeat to the last digit.
+    mesh = mesh_for(network.config)
     if encoder := network.encoder(mesh):
         splits = encoder.encode_splits(splits)
     score = create_evaluator(

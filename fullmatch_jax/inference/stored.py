@@ -72,9 +72,8 @@ def open_run(
     predicting = _rebuild_method(kept, method)
     step, variables = read_variables(kept, predicting)
     source = find_source(config, folder, record.reading, prefer_copy=True)
-    network = Network(
-        config, len(record.class_names), record.num_channels, model, source, predicting
-    )
+    record = dataclasses.replace(record, config=config)
+    network = Network.from_record(record, model, source, predicting)
     logged = {line["step"]: line for line in logs.read_lines(kept)}.get(step, {})
     temperature = (files.read_json(folder / layout.CHOICE) or logged).get("temperature")
     return StoredRun(folder, record, network, step, variables, temperature)

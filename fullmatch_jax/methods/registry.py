@@ -33,6 +33,7 @@ METHODS = {
     "simmatch": simmatch.SIMMATCH,
     "freematch": freematch.FREEMATCH,
     "softmatch": softmatch.SOFTMATCH,
+    "fullsoft": softmatch.FULLSOFT,
     "adamatch": adamatch.ADAMATCH,
 }
 

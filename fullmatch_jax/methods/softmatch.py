@@ -1,5 +1,6 @@
-"""SoftMatch (Chen et al., 2023)."""
+"""SoftMatch (Chen et al., 2023), and FullSoft: SoftMatch with ANL and EML."""
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -35,7 +36,7 @@ def create_rule(task: Task) -> Rule:
     return Rule(init, select)
 
 
-def _create(task: Task, options: Options) -> Method:
+def _create(task: Task, options: Options, full: bool) -> Method:
     rule = create_rule(task)
     return objectives.from_rule(
         rule,
@@ -43,7 +44,9 @@ def _create(task: Task, options: Options) -> Method:
         options,
         threshold=objectives.DEFAULT_THRESHOLD,
         aligner=alignment.moving,
+        full=full,
     )
 
 
-SOFTMATCH = Definition(_create)
+SOFTMATCH = Definition(functools.partial(_create, full=False))
+FULLSOFT = Definition(functools.partial(_create, full=True))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from flax import traverse_util
 from jax import Array
@@ -74,6 +75,19 @@ def linear_head(num_classes: int, zeros: bool = False) -> nn.Module:
     """Returns the usual head, whose kernel starts at random or as `zeros`."""
     init = nn.initializers.zeros if zeros else nn.initializers.glorot_normal()
     return nn.Dense(num_classes, kernel_init=init)
+
+
+def round_kernels(variables: Any, precision: str) -> Any:
+    """Rounds the backbone's kernels to `precision` once, or else every batch would."""
+
+    def round_kernel(path: Any, x: Array) -> Array:
+        names = [getattr(part, "key", None) for part in path]
+        is_kernel = names[:2] == ["params", "backbone"] and names[-1] == "kernel"
+        return x.astype(jnp.dtype(precision)) if is_kernel else x
+
+    if precision == "float32":
+        return variables
+    return jax.tree.map_with_path(round_kernel, variables)
 
 
 def merge_variables(variables: Any, others: Any) -> dict[str, Any]:

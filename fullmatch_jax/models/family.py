@@ -45,8 +45,8 @@ class PretrainedArchitecture(NamedTuple):
         std: Their standard deviation.
         image_size: The side at which `fit` runs it.
         backbone_rate: The fraction of the head's learning rate at which it fine-tunes.
-        cpu_batch_pixels: How many pixels a CPU device best takes at once, if it differs
-            from what suits a convolution.
+        cpu_batch_pixels: How many pixels a CPU device best takes at once, for each
+            precision in which that differs from what suits a float32 convolution.
     """
 
     build: Build
@@ -59,7 +59,7 @@ class PretrainedArchitecture(NamedTuple):
     std: tuple[float, ...]
     image_size: int
     backbone_rate: float
-    cpu_batch_pixels: int | None = None
+    cpu_batch_pixels: Mapping[str, int] = {}
 
 
 class Family(NamedTuple):

@@ -1,4 +1,4 @@
-"""The batch norm and convolution that all the networks share."""
+"""The layers that all the networks share."""
 
 import dataclasses
 import functools
@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from fullmatch_jax.runtime.cpu.convolution import convolve
+from fullmatch_jax.runtime.cpu import bfloat16, convolution
 from fullmatch_jax.runtime.gpu.convolution import Fused, fused_layer
 
 Block = TypeVar("Block", bound=nn.Module)
@@ -85,17 +85,26 @@ class Layers:
         cpu_mesh: The CPU devices over which batches are split, to use this
             package's convolutions there. None leaves the convolutions to XLA.
         fuse: Whether to use this package's GPU kernel for the layers that it fits.
+        round_factors: Whether, on `cpu_mesh`, products round their factors to
+            bfloat16. Such layers have no gradient.
     """
 
     dtype: DTypeLike = jnp.float32
     rematerialize: bool = False
     cpu_mesh: Mesh | None = None
     fuse: bool = False
+    round_factors: bool = False
+
+    def dense(self, width: int, *, name: str) -> nn.Module:
+        """Returns a dense layer, with a bias."""
+        dot_general = bfloat16.dot_general if self.round_factors else None
+        return nn.Dense(width, dtype=self.dtype, dot_general=dot_general, name=name)
 
     def convolution(
         self, width: int, kernel_size: int, stride: int = 1, *, name: str
     ) -> nn.Module:
         """Returns a square convolution with no bias, which batch norm would cancel."""
+        convolve = bfloat16.convolve if self.round_factors else convolution.convolve
         on_cpu = self.cpu_mesh and functools.partial(convolve, self.cpu_mesh)
         return nn.Conv(
             width,
@@ -108,6 +117,10 @@ class Layers:
             conv_general_dilated=on_cpu,
             name=name,
         )
+
+    def store(self, x: Array) -> Array:
+        """Marks a residual sum, which a CPU would add up anew for each later block."""
+        return lax.optimization_barrier(x) if self.round_factors else x
 
     def block(self, module: type[Block]) -> type[Block]:
         """Marks a module as the unit of rematerialization."""

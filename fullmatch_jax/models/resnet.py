@@ -63,7 +63,7 @@ class Block(nn.Module):
         if x.shape != y.shape or self.stride != 1:
             x = conv(y.shape[-1], 1, self.stride, name="shortcut")(x)
             x = norm(name="shortcut_norm")(x)
-        return nn.relu(x + y)
+        return self.layers.store(nn.relu(x + y))
 
 
 class ResNet(nn.Module):
@@ -117,6 +117,7 @@ def _from_hub(settings: Mapping[str, Any]) -> PretrainedArchitecture | None:
         std=tuple(settings["pretrained_cfg"]["std"]),
         image_size=224,
         backbone_rate=0.1,
+        cpu_batch_pixels={"bfloat16": 2**17},
     )
 
 

@@ -54,8 +54,7 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        sizes = self.sizes
-        dense = functools.partial(nn.Dense, dtype=self.layers.dtype)
+        sizes, dense = self.sizes, self.layers.dense
         norm = functools.partial(nn.LayerNorm, sizes.epsilon, self.layers.dtype)
 
         def heads(y: Array, name: str) -> Array:
@@ -100,7 +99,7 @@ class VisionTransformer(nn.Module):
         batch, rows, columns = x.shape[0], x.shape[1] // patch, x.shape[2] // patch
         x = x[:, : rows * patch, : columns * patch]
         x = x.reshape(batch, rows, patch, columns, -1).swapaxes(2, 3)
-        embed = nn.Dense(width, dtype=self.layers.dtype, name="stem")
+        embed = self.layers.dense(width, name="stem")
         x = embed(x.reshape(batch, rows * columns, -1)).astype(jnp.float32)
 
         small = nn.initializers.normal(0.02)
@@ -191,7 +190,8 @@ def _from_hub(settings: Mapping[str, Any]) -> PretrainedArchitecture | None:
         # DINOv2 learned at several sizes, and at 224 pixels it costs twice as much.
         image_size=168 if sizes.patch == 14 else 224,
         backbone_rate=0.01,  # At the head's rate, DINOv2's features are lost.
-        cpu_batch_pixels=2**17,  # It is fastest while its activations stay in cache.
+        # It is fastest while its activations stay in cache.
+        cpu_batch_pixels={"float32": 2**17, "bfloat16": 2**17},
     )
 
 

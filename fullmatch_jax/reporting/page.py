@@ -20,6 +20,7 @@ from fullmatch_jax.inference import stored
 from fullmatch_jax.reporting import charts
 from fullmatch_jax.reporting.review import Guess, HeldOut, Review, review
 from fullmatch_jax.runs import layout, logs, records
+from fullmatch_jax.runtime import devices
 
 _THUMBNAILS, _THUMBNAIL_SIDE = 12, 96
 _MAX_CLASSES = 20
@@ -41,6 +42,7 @@ def report(
     Returns:
         The page's path.
     """
+    devices.use_every_core()
     given: Any = [workdirs] if photos.is_path(workdirs) else workdirs
     folders = list(dict.fromkeys(map(files.absolute_path, given)))
     recorded = [records.read_record(folder) for folder in folders]

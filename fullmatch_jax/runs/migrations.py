@@ -27,7 +27,11 @@ def _from_version_3(record: Json) -> Json:
     return record | {"config": config, "reading": reading, "method_predicts": False}
 
 
-_MIGRATIONS = (_from_version_1, _from_version_2, _from_version_3)
+def _from_version_4(record: Json) -> Json:
+    return record | {"precision": "float32"}
+
+
+_MIGRATIONS = (_from_version_1, _from_version_2, _from_version_3, _from_version_4)
 FORMAT_VERSION = len(_MIGRATIONS) + 1
 
 

@@ -9,7 +9,7 @@ import re
 from etils import epath
 
 from fullmatch_jax import files
-from fullmatch_jax.config import SETTINGS, Config, as_config
+from fullmatch_jax.config import SETTINGS, Config, Precision, as_config
 from fullmatch_jax.data.dataset import Reading
 from fullmatch_jax.data.decoding import PixelRecipe
 from fullmatch_jax.errors import InputError
@@ -42,6 +42,7 @@ class Record:
         fingerprints: A hash of each thing that a resumed run must find unchanged.
         reading: How the run reads files.
         method_predicts: Whether predictions need the method, for its head or its rule.
+        precision: In which its backbone computes features, scores and predictions.
     """
 
     config: Config
@@ -51,6 +52,7 @@ class Record:
     fingerprints: dict[str, str]
     reading: Reading
     method_predicts: bool = False
+    precision: Precision = "float32"
 
 
 def default_path(config: Config, method: str = "", num_labels: int | str = 0) -> str:
@@ -143,7 +145,7 @@ def check_data(folder: epath.Path, record: Record) -> None:
 
 
 def _changed_settings(there: Config, here: Config) -> list[str]:
-    unused = "num_steps" if here.minutes else "minutes"
+    unused = here.unused_length
     return [
         f"{name} is {there[name]} there and {here[name]} here"
         for name, declared in SETTINGS.items()

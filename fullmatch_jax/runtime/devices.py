@@ -17,6 +17,12 @@ from fullmatch_jax.runtime import hardware
 from fullmatch_jax.runtime.cpu import runtime
 
 
+def use_every_core() -> None:
+    """On one host with no accelerator, makes each core a device if JAX still can."""
+    if not (jax.distributed.is_initialized() or expects_accelerator()):
+        runtime.split_into_devices()
+
+
 def create_mesh() -> Mesh:
     """Puts every device on one axis, over which batches are split."""
     # In this order, each host's shard of a batch is one run of rows.
@@ -47,6 +53,14 @@ def asked_for_cpu() -> bool:
 def first_device(mesh: Mesh) -> Mesh:
     """Returns a mesh of one device, for work that is too small to shard."""
     return Mesh(mesh.devices[:1], mesh.axis_names)
+
+
+def for_step(mesh: Mesh, batch_size: int, pixels: int) -> Mesh:
+    """Returns the devices that share a training step of that many pixels."""
+    if platform(mesh) != "cpu":
+        return mesh
+    count = runtime.devices_for_step(mesh.size, batch_size, pixels)
+    return Mesh(mesh.devices[:count], mesh.axis_names)
 
 
 def platform(mesh: Mesh) -> str:
@@ -118,7 +132,7 @@ def replicate(arrays: Any, mesh: Mesh) -> Any:
     """Copies a tree of arrays, which every host has, to every device."""
     if platform(mesh) == "cpu":
         # CPU devices share an array without a copy, once it is aligned as JAX's are.
-        arrays = jax.tree.map(lambda x: np.asarray(jnp.asarray(x)), arrays)
+        arrays = jax.tree.map(np.asarray, jax.device_put(arrays))
     return jax.make_array_from_process_local_data(replicated(mesh), arrays)
 
 

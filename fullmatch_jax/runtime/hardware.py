@@ -16,6 +16,11 @@ def num_cores() -> int:
     return joblib.cpu_count()
 
 
+def has_bfloat16_instructions(cpu_info: Path = Path("/proc/cpuinfo")) -> bool:
+    """Says whether the CPU has AVX-512's, as AMD's Zen 4 and recent Xeons do."""
+    return cpu_info.exists() and "avx512_bf16" in cpu_info.read_text().split()
+
+
 def has_tpu(pci_devices: Path = _PCI_DEVICES) -> bool:
     """Says whether this machine has TPU chips."""
     return any(

@@ -38,7 +38,7 @@ def _check_data(finished: Sequence[Run]) -> None:
 
 def _train(run: Run) -> int:
     command = [sys.executable, "-m", "fullmatch_jax.main", f"--workdir={run.folder}"]
-    unused = "num_steps" if run.config.minutes else "minutes"
+    unused = run.config.unused_length
     command += [f"--config.{k}={v}" for k, v in dict(run.config).items() if k != unused]
     # Its output goes to the error stream, so that only the table is left to redirect.
     with signals.deferred() as received, subprocess.Popen(command, stdout=2) as process:

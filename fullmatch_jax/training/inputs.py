@@ -14,6 +14,7 @@ from fullmatch_jax.data.images import Shape, load_images
 from fullmatch_jax.data.sampling import Views
 from fullmatch_jax.errors import InputError
 from fullmatch_jax.experiment.data import create_augmenter, source_shape
+from fullmatch_jax.experiment.process import mesh_for
 from fullmatch_jax.features.encoder import Encoder
 from fullmatch_jax.features.views import CachedViews, make_views
 from fullmatch_jax.runtime import devices
@@ -47,7 +48,7 @@ class Inputs(NamedTuple):
 def prepare_inputs(experiment: Experiment) -> Inputs:
     """Decodes or encodes the training images, unless they are to be streamed."""
     config, dataset = experiment.config, experiment.data.dataset
-    mesh = devices.create_mesh()
+    mesh = mesh_for(config)
     if encoder := experiment.network.encoder(mesh):
         num_strong = config.cached_views if experiment.method.views else 0
         return _features(encoder, dataset, num_strong, config.seed)

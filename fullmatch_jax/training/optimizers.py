@@ -13,13 +13,16 @@ from fullmatch_jax.errors import InputError
 
 # As in the CIFAR-10 speed records. Each costs three products for every kernel.
 _NEWTON_SCHULZ_STEPS = 3
+# It fits the rates that did best on CIFAR-10, in runs of 1,250 to 36,000 steps.
+_RATE_EXPONENT = -0.4
 
 
 def create_optimizer(
     config: Config, layer_order: Sequence[str] | None = None
 ) -> optax.GradientTransformation:
     """Builds the config's optimizer, with its schedule."""
-    schedule = _create_schedule(config, config.learning_rate)
+    length = config.num_steps / (config.learning_rate_steps or config.num_steps)
+    schedule = _create_schedule(config, config.learning_rate * length**_RATE_EXPONENT)
     if config.optimizer == "muon":
         optimizer = optax.contrib.muon(
             schedule,

@@ -9,10 +9,21 @@ import flax.linen as nn
 from etils import epath
 
 from fullmatch_jax import files, methods
-from fullmatch_jax.config import NEW_STATISTICS, Config, ConfigLike, as_config
+from fullmatch_jax.config import (
+    NEW_STATISTICS,
+    Config,
+    ConfigLike,
+    Precision,
+    as_config,
+)
 from fullmatch_jax.data.dataset import Dataset
 from fullmatch_jax.experiment.data import Data, load_data, with_absolute_paths
-from fullmatch_jax.experiment.network import Network, create_method, find_source
+from fullmatch_jax.experiment.network import (
+    Network,
+    choose_precision,
+    create_method,
+    find_source,
+)
 from fullmatch_jax.runs import claiming, layout, records
 from fullmatch_jax.runtime import hosts
 
@@ -63,8 +74,12 @@ def open_experiment(
     dataset: Dataset | None = None,
     own_method: methods.OwnMethod | None = None,
     own_backbone: nn.Module | None = None,
+    precision: Precision | None = None,
 ) -> Experiment:
-    """Loads an experiment's data and finds its network. This writes no run."""
+    """Loads an experiment's data and finds its network. This writes no run.
+
+    A new run records `precision`, or else the one that suits this machine.
+    """
     config = with_absolute_paths(as_config(config))
     folder = files.absolute_path(workdir or records.default_path(config))
     records.check_settings(folder, config)
@@ -84,6 +99,7 @@ def open_experiment(
     fingerprints = data.fingerprints()
     if source:
         fingerprints["backbone"] = source.fingerprint
+    precision = precision or choose_precision(config)
     record = records.Record(
         config,
         class_names,
@@ -92,12 +108,11 @@ def open_experiment(
         fingerprints,
         reading,
         method_predicts=bool(method.head or method.predict),
+        precision=stored.precision if stored else precision,
     )
     hosts.check_equal(fingerprints)
     records.check_data(folder, record)
-    network = Network(
-        config, len(class_names), record.num_channels, own_backbone, source, method
-    )
+    network = Network.from_record(record, own_backbone, source, method)
     is_new = hosts.gather(stored is None)[0]
     return Experiment(folder, record, data, network, own_method, is_new)
 

@@ -70,6 +70,7 @@ def train(
         KeyboardInterrupt: Ctrl-C came, and the run has been saved.
         SystemExit: The same for SIGTERM.
     """
+    devices.use_every_core()
     own = {"method": method, "model": model, "dataset": dataset}
     config = as_config(config, **{k: CUSTOM for k, x in own.items() if x is not None})
     opened = None if dataset is None else sources.own_dataset(dataset)
@@ -95,7 +96,7 @@ def create_learner(network: Network, mesh: Mesh) -> Learner:
     config = network.config
     assert network.method
     return Learner(
-        model=network.trained_part(mesh, config.precision),
+        model=network.trained_part(mesh, training=True),
         method=network.method,
         optimizer=create_optimizer(config, network.layer_order),
         input_shape=network.input_shape,

@@ -123,6 +123,8 @@ def test_strong_views_follow_the_policy(name):
         # chance too weak to matter: about 0.57 of the time.
         assert 0.29 < untouched.mean() < 0.37
         assert (areas.min(), areas.max()) in {(64, 289), (72, 289), (81, 289)}
+    elif name == "light":
+        assert untouched.mean() < 0.05 and not painted.any()
     else:
         assert untouched.mean() < 0.02
         assert 60 < painted.sum(axis=(1, 2)).mean() < 100

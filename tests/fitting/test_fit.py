@@ -2,6 +2,7 @@
 
 import collections
 import csv
+import dataclasses
 import hashlib
 import html.parser
 import json
@@ -18,7 +19,7 @@ import fullmatch_jax
 from fullmatch_jax import cli, files
 from fullmatch_jax.errors import InputError
 from fullmatch_jax.inference import stored
-from fullmatch_jax.runtime import hardware
+from fullmatch_jax.runtime import devices, hardware
 from fullmatch_jax.training import loop
 from tests import helpers
 
@@ -94,6 +95,63 @@ def test_the_result_is_what_predict_and_evaluate_find(root):
     assert "pseudo_label_accuracy" not in result  # No label was hidden to measure by.
     (skipped,) = read_csv(root / "run" / "skipped.csv")
     assert skipped["path"].endswith("broken.jpg") and result["num_skipped"] == 1
+
+
+@pytest.mark.parametrize(
+    ("has_instructions", "setting", "recorded"),
+    [
+        (True, "auto", "bfloat16"),
+        (False, "auto", "float32"),
+        (True, "float32", "float32"),
+    ],
+)
+def test_a_run_keeps_its_precision_on_another_cpu_unless_told(
+    root, tmp_path, monkeypatch, has_instructions, setting, recorded
+):
+    monkeypatch.setattr(hardware, "has_bfloat16_instructions", lambda: has_instructions)
+    run, settings = tmp_path / "run", QUICK | {"folds": 0, "precision": setting}
+    fullmatch_jax.fit(root / "train", workdir=run, **settings)
+    has_instructions = not has_instructions
+    shutil.rmtree(run / "labels_only")
+    (run / "result.json").unlink()
+    fullmatch_jax.fit(root / "train", workdir=run, **settings)
+    for folder in (run, run / "labels_only"):
+        assert json.loads((folder / "run.json").read_text())["precision"] == recorded
+
+    found = {
+        x: fullmatch_jax.predict(run, root / "test", precision=x).probabilities
+        for x in (None, "float32", "bfloat16")
+    }
+    np.testing.assert_array_equal(found[None], found[recorded])
+    assert 0 < np.abs(found["float32"] - found["bfloat16"]).max() < 0.05
+
+
+def test_each_precision_has_features_of_its_own_in_the_cache(root):
+    run, mesh = stored.open_run(root / "run"), devices.create_mesh()
+    images = helpers.stripes(4)[0]
+    exact, rounded = (
+        dataclasses.replace(run.network, precision=x).encoder(mesh).encode(images, [0])
+        for x in ("float32", "bfloat16")
+    )
+    assert 0 < np.abs(exact - rounded).max() < 0.02
+
+
+def test_predict_takes_a_precision_and_refuses_an_unknown_one(root, tmp_path):
+    arguments = ["predict", f"{root}/run", f"{root}/test", "--every_class"]
+    for name in ("float32", "bfloat16"):
+        cli.main([*arguments, f"--precision={name}", f"--output={tmp_path / name}.csv"])
+    assert read_csv(tmp_path / "float32.csv") != read_csv(tmp_path / "bfloat16.csv")
+    with pytest.raises(InputError, match="float32 or bfloat16"):
+        fullmatch_jax.Predictor(root / "run", precision="int8")
+
+
+def test_a_run_from_scratch_resumes_with_the_recipe_of_its_optimizer(root, tmp_path):
+    settings = {"mode": "scratch", "image_size": 8, "num_steps": 2, "folds": 0}
+    settings |= {"model": "wrn-10-0.25", "workdir": tmp_path}
+    first = fullmatch_jax.fit(root / "train", optimizer="sgd", **settings)
+    config = json.loads((tmp_path / "run.json").read_text())["config"]
+    assert (config["method"], config["weight_decay"]) == ("fullmatch", 1e-3)
+    assert fullmatch_jax.fit(root / "train", **settings) == first
 
 
 def test_a_finished_fit_stays_as_it_is_without_its_backbone(root, tmp_path):
@@ -198,7 +256,9 @@ def test_exports_give_predicts_probabilities_without_the_package(root, tmp_path)
         cwd=tmp_path,
         env=os.environ | {"XLA_FLAGS": ""},
     )
-    expected = fullmatch_jax.predict(root / "run", paths).probabilities
+    expected = fullmatch_jax.predict(
+        root / "run", paths, precision="float32"
+    ).probabilities
     for actual, count in zip(json.loads(printed), [1, 7] * 3, strict=True):
         np.testing.assert_allclose(actual, expected[:count], atol=1e-4)
     assert json.loads((tmp_path / "saved.json").read_text())["class_names"] == list(
@@ -316,7 +376,7 @@ def test_predicting_imports_no_training_and_changes_no_file(root):
     program = f"""
 import sys
 from fullmatch_jax import cli, files
-from fullmatch_jax.runtime import hardware
+from fullmatch_jax.runtime import devices, hardware
 cli.main(["predict", "{root}/run", "{root}/test"])
 assert "fullmatch_jax.inference" in sys.modules
 assert "fullmatch_jax.training" not in sys.modules

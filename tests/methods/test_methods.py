@@ -199,9 +199,17 @@ def test_a_combination_that_makes_no_sense_is_refused(settings):
         as_config(settings)
 
 
-def test_a_config_with_a_switch_still_has_a_labels_only_baseline():
-    assert load_config("fashion").alignment
-    assert not load_config("fashion", method="supervised").alignment
+def test_a_config_with_a_switch_still_has_a_labels_only_baseline(tmp_path):
+    path = tmp_path / "aligned.py"
+    path.write_text("def get_config():\n    return {'alignment': True}\n")
+    assert load_config(path).alignment
+    assert not load_config(path, method="supervised").alignment
+
+
+@pytest.mark.parametrize("name", ["cifar10_fast", "cifar100_fast", "fashion"])
+def test_a_fast_recipe_adds_no_term_to_another_method(name):
+    config = load_config(name, method="fixmatch")
+    assert not (config.anl or config.eml or config.alignment)
 
 
 def test_label_accuracies_count_only_known_labels():

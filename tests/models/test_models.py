@@ -67,3 +67,9 @@ def test_the_shallow_networks_pooling_is_flaxs(size):
     x = np.random.default_rng(0).normal(size=(2, *size, 3)).astype(np.float32)
     expected = nn.max_pool(x, (2, 2), (2, 2), "SAME")
     np.testing.assert_array_equal(shallow._max_pool(x), expected)
+
+    def gradient(pool):  # Rounding makes ties, as the flat parts of an image do.
+        return jax.grad(lambda x: (pool(x) ** 3).sum())(x.round())
+
+    flax = gradient(lambda x: nn.max_pool(x, (2, 2), (2, 2), "SAME"))
+    np.testing.assert_array_equal(gradient(shallow._max_pool), flax)

@@ -24,9 +24,11 @@ from tests import helpers
 from tests.helpers import BACKBONES
 
 
-def features(name, side):
+def features(name, side, precision="float32"):
     config = as_config({"model": f"pretrained:{name}", "image_size": side})
-    network = Network(config, 2, 3, source=pretrained.find(str(name)))
+    network = Network(
+        config, 2, 3, source=pretrained.find(str(name)), precision=precision
+    )
     photo = Image.fromarray(load_sample_image("china.jpg"))
     pixels = np.asarray(photo.resize((side, side), Image.Resampling.BILINEAR))
     mesh = jax.sharding.Mesh(devices.create_mesh().devices[:1], ("batch",))
@@ -56,6 +58,8 @@ def test_a_backbone_agrees_with_pytorch_on_a_photo(name, side):
         pytest.skip(str(error))
     expected = np.load(BACKBONES / "features.npz")[name]
     np.testing.assert_allclose(features(folder, side), expected, rtol=0, atol=1e-3)
+    error = features(folder, side, "bfloat16") - expected
+    assert 1e-4 < np.linalg.norm(error) / np.linalg.norm(expected) < 0.03
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import sys
 
 import flax.linen as nn
 import jax
+import ml_dtypes
 import numpy as np
 import pytest
 from jax import lax
@@ -14,8 +15,8 @@ from jax.sharding import Mesh
 
 from fullmatch_jax import models
 from fullmatch_jax.models.layers import BatchNorm
-from fullmatch_jax.runtime import devices
-from fullmatch_jax.runtime.cpu import convolution
+from fullmatch_jax.runtime import devices, hardware
+from fullmatch_jax.runtime.cpu import bfloat16, convolution
 
 
 @pytest.fixture(autouse=True)
@@ -70,10 +71,11 @@ def test_a_convolution_and_its_gradients_are_xlas(num_devices, sides, size, stri
     assert_close(with_gradients(ours, x, kernel), with_gradients(plain, x, kernel))
 
 
-def test_a_network_on_two_devices_learns_what_the_plain_one_does():
+@pytest.mark.parametrize("name", ["wrn-10-0.5", "shallow-16-8"])
+def test_a_network_on_two_devices_learns_what_the_plain_one_does(name):
     mesh = Mesh(jax.devices()[:2], ("batch",))
     plain, ours = (
-        models.find_architecture("wrn-10-0.5").build(layers, 0)
+        models.find_architecture(name).build(layers, 0)
         for layers in (
             models.Layers(),
             models.Layers(rematerialize=True, cpu_mesh=mesh),
@@ -91,6 +93,42 @@ def test_a_network_on_two_devices_learns_what_the_plain_one_does():
         )
 
     assert_close(outcome(ours), outcome(plain), 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("size", "stride", "sides"),
+    [(1, 1, (3, 4)), (1, 2, (8, 7)), (3, 1, (7, 5)), (3, 2, (8, 7))],
+)
+def test_a_bfloat16_convolution_rounds_its_factors_and_nothing_else(
+    size, stride, sides
+):
+    generator = np.random.default_rng(0)
+    x = generator.standard_normal((4, *sides, 16), np.float32)
+    kernel = generator.standard_normal((size, size, 16, 5), np.float32)
+    mesh = Mesh(jax.devices()[:2], ("batch",))
+    ours = devices.jit(lambda *x: bfloat16.convolve(mesh, *x, (stride,) * 2), mesh)
+    rounded = [a.astype(ml_dtypes.bfloat16).astype(np.float32) for a in (x, kernel)]
+    expected = lax.conv_general_dilated(
+        *rounded,
+        (stride, stride),
+        [(size // 2,) * 2] * 2,
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+    )
+    assert_close(ours(x, kernel), expected)
+
+
+def test_a_bfloat16_product_keeps_what_is_not_finite():
+    x = np.array([[np.nan], [-np.nan], [np.inf], [-np.inf], [-1.999]], np.float32)
+    product = bfloat16.dot_general(x, np.ones((1, 1), np.float32), None)
+    np.testing.assert_array_equal(product, x.round(2))
+
+
+def test_bfloat16_instructions_are_found_by_their_flag(tmp_path):
+    path = tmp_path / "cpuinfo"
+    assert not hardware.has_bfloat16_instructions(path)
+    for flags, expected in {"avx512f avx512_vnni": 0, "avx512_bf16 fma": 1}.items():
+        path.write_text(f"flags\t\t: fpu {flags}\n")
+        assert hardware.has_bfloat16_instructions(path) == expected
 
 
 @pytest.mark.parametrize("train", [True, False])
@@ -130,24 +168,41 @@ def run(program, tmp_path, **environment):
 
 
 @pytest.mark.parametrize(
-    ("settings", "environment", "expected"),
+    ("first", "environment", "expected"),
     [
-        ({"batch_size": 20}, {}, 5),
-        ({"batch_size": 20, "image_size": 8}, {}, 1),
-        ({"batch_size": 20}, {"JAX_NUM_CPU_DEVICES": "2"}, 2),
+        ("", {}, ["5", "6", "1"]),
+        ("jax.devices()", {}, ["1", "1", "1"]),
+        ("fullmatch_jax.tune_process({}); jax.devices()", {}, ["5", "6", "1"]),
+        ("", {"JAX_NUM_CPU_DEVICES": "2"}, ["2", "2", "2"]),
     ],
 )
-def test_six_cores_become_devices_that_share_the_batch(
-    tmp_path, settings, environment, expected
+def test_six_cores_become_devices_that_share_each_runs_batch(
+    tmp_path, first, environment, expected
 ):
+    program = f"""
+import jax, fullmatch_jax
+from fullmatch_jax.runtime import hardware
+from fullmatch_jax.training import trainer
+
+def say_devices(made):
+    print(made.inputs.mesh.size)
+    return {{}}
+
+hardware.num_cores, trainer.run = lambda: 6, say_devices
+{first}
+for size, side in (20, 32), (18, 32), (20, 8):
+    settings = {{"batch_size": size, "image_size": side, "model": "wrn-10-1"}}
+    fullmatch_jax.train(settings, f"{tmp_path}/{{size}}-{{side}}")
+"""
+    assert run(program, tmp_path, **environment) == expected
+
+
+def test_tune_process_keeps_compiled_programs_in_the_users_cache(tmp_path):
     program = (
-        "import jax, fullmatch_jax.runtime.hardware as machine\n"
-        "machine.num_cores = lambda: 6\n"
-        f"import fullmatch_jax; fullmatch_jax.tune_process({settings})\n"
-        "print(jax.device_count(), jax.config.jax_compilation_cache_dir)"
+        "import jax, fullmatch_jax; fullmatch_jax.tune_process()\n"
+        "print(jax.config.jax_compilation_cache_dir)"
     )
-    count, cache = run(program, tmp_path, **environment)
-    assert int(count) == expected and cache.endswith("fullmatch-jax/compiled")
+    assert run(program, tmp_path) == [f"{tmp_path}/fullmatch-jax/compiled"]
 
 
 def test_importing_changes_no_setting(tmp_path):

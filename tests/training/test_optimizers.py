@@ -8,6 +8,7 @@ import pytest
 import fullmatch_jax
 from fullmatch_jax import models
 from fullmatch_jax.config import as_config
+from fullmatch_jax.runtime import devices
 from fullmatch_jax.training import optimizers
 
 MUON = {"optimizer": "muon", "learning_rate": 0.04, "adam_learning_rate": 0.003}
@@ -74,6 +75,24 @@ def test_muon_leaves_the_stem_the_head_and_the_norms_to_adam(name):
         assert np.all(with_muon < 0) and np.all((without == 0) == is_hidden), name
 
     jax.tree.map_with_path(check, first_step(0.04), first_step(0))
+
+
+def test_a_run_ten_times_as_long_gets_four_tenths_of_the_rate():
+    def first_update(**settings):
+        optimizer, params = create(momentum=0, **settings), {"bias": np.ones(1)}
+        return optimizer.update(params, optimizer.init(params), params)[0]["bias"]
+
+    assert first_update(num_steps=50, learning_rate_steps=50) == pytest.approx(-0.03)
+    longer = first_update(num_steps=500, learning_rate_steps=50)
+    assert longer == pytest.approx(-0.012, rel=0.01)
+
+
+def test_the_fast_recipe_grows_on_an_accelerator(monkeypatch):
+    small = fullmatch_jax.load_config("cifar100_fast")
+    monkeypatch.setattr(devices, "expects_accelerator", lambda: True)
+    large = fullmatch_jax.load_config("cifar100_fast")
+    assert (small.batch_size, large.batch_size) == (32, 128)
+    assert small.model != large.model
 
 
 def test_the_fast_recipe_learns_and_resumes_exactly(tiny, tmp_path):

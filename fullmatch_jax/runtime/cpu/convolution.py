@@ -56,6 +56,8 @@ _CHUNK_VALUES = 2**16
 _CHUNK_PIXELS = 1024
 # Below this many multiplications per tap, a layer gains less than its compiling costs.
 _MIN_WORK = 2**24
+# With fewer inputs, as in a stem, XLA's own convolution is faster.
+MIN_CHANNELS = 16
 
 Pair = tuple[Array, Array]
 
@@ -72,7 +74,7 @@ def convolve(
         strides: Two equal numbers.
     """
     inputs, outputs = kernel.shape[2:]
-    if inputs < 16 or x.size * outputs < _MIN_WORK or len(x) % mesh.size:
+    if inputs < MIN_CHANNELS or x.size * outputs < _MIN_WORK or len(x) % mesh.size:
         return _plain(strides[0], x, kernel)
     local = functools.partial(_convolve, strides[0])
     spec = PartitionSpec(*mesh.axis_names)
@@ -135,15 +137,15 @@ def _winograd_gradients(x: Array, kernel: Array, dy: Array) -> Pair:
 
 
 def _patch_gradients(stride: int, x: Array, kernel: Array, dy: Array) -> Pair:
-    to_patches = functools.partial(_to_patches, size=len(kernel), stride=stride)
+    patches = functools.partial(to_patches, size=len(kernel), stride=stride)
     matrix = kernel.reshape(-1, kernel.shape[-1])
 
     def input_gradient(dy: Array) -> tuple[Array, None]:
         like = jax.ShapeDtypeStruct((len(dy), *x.shape[1:]), x.dtype)
-        return jax.linear_transpose(to_patches, like)(dy @ matrix.T)[0], None
+        return jax.linear_transpose(patches, like)(dy @ matrix.T)[0], None
 
     def kernel_gradient(x: Array, dy: Array) -> tuple[None, Array]:
-        return None, jnp.einsum("nhwi,nhwo->io", to_patches(x), dy)
+        return None, jnp.einsum("nhwi,nhwo->io", patches(x), dy)
 
     dx, _ = input_gradient(dy) if stride == 1 else _by_chunks(input_gradient, dy)
     return dx, _by_chunks(kernel_gradient, x, dy)[1].reshape(kernel.shape)
@@ -177,7 +179,7 @@ def _by_chunks(function: Callable[..., Any], *batches: Array) -> tuple[Any, Any]
     return jax.tree.map(lambda x: lax.collapse(x, 0, 2), rows), total
 
 
-def _to_patches(x: Array, size: int, stride: int) -> Array:
+def to_patches(x: Array, size: int, stride: int) -> Array:
     """Returns `[batch, rows, columns, size * size * channels]`."""
     count, *sides, channels = x.shape
     rows, columns = (math.ceil(side / stride) for side in sides)
