@@ -1,4 +1,4 @@
-"""Times this package beside USB on the device that JAX finds, and prints a table."""
+"""Times this package beside its peers on the device that JAX finds."""
 
 import argparse
 import json
@@ -10,19 +10,31 @@ from pathlib import Path
 from benchmarks.suite import NETWORKS, Suite
 
 CPU_PARTS = (
-    "overheads",
+    "prediction",
+    "commands",
+    "interfaces",
+    "time_to_accuracy",
     "steps",
+    "overheads",
     "methods",
     "augmentation",
     "feed",
     "evaluation",
-    "prediction",
     "losses",
     "start_up",
 )
 # What depends on the GPU, and fits a short loan of one.
 GPU_PARTS = ("agreement", "steps", "profile", "fast_recipe")
-PEERS = {"usb": "USB", "tuned": "Tuned", "graphed": "CUDA graph"}
+PEERS = {
+    "openvino": "OpenVINO",
+    "compiled": "PyTorch compiled",
+    "eager": "PyTorch",
+    "onnx_runtime": "ONNX Runtime",
+    "graphed": "CUDA graph",
+    "tuned": "Tuned",
+    "usb": "USB",
+    "python": "`train` in Python",
+}
 
 
 def duration(seconds):
@@ -34,21 +46,25 @@ def cells(name, figures, peers):
     ours = figures["ours"]["seconds"]
     row = [name, duration(ours)]
     for peer in peers:
-        seconds = figures.get(peer, {}).get("seconds")
-        row += [duration(seconds), f"{seconds / ours:.2f}"] if seconds else ["", ""]
+        seconds = figures[peer]["seconds"]
+        row += [duration(seconds), f"{seconds / ours:.2f}"]
     row.append(duration(figures["floor"]) if "floor" in figures else "")
     peaks = (figures.get(n, {}).get("peak_bytes") for n in ("ours", *peers))
     return [*row, " / ".join(f"{peak / 1e9:.1f}" for peak in peaks if peak)]
 
 
 def report(results):
-    """Returns Markdown: the table, and then the figures that have no place in it."""
-    timed = {name: figures for name, figures in results.items() if "ours" in figures}
-    peers = [peer for peer in PEERS if any(peer in x for x in timed.values())]
-    rows = [cells(name, figures, peers) for name, figures in timed.items()]
-    titles = [title for peer in peers for title in (PEERS[peer], "Ratio")]
-    head = ["", "Ours", *titles, "Floor", "Peak GB"]
-    lines = [f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows)]
+    """Returns Markdown: a table for each set of peers, and then the other figures."""
+    tables, lines = {}, []
+    for name, figures in results.items():
+        if "ours" in figures:
+            peers = tuple(peer for peer in PEERS if peer in figures)
+            tables.setdefault(peers, []).append(cells(name, figures, peers))
+    for peers, rows in tables.items():
+        titles = [title for peer in peers for title in (PEERS[peer], "Ratio")]
+        head = ["", "Ours", *titles, "Floor", "Peak GB"]
+        rows = (head, ["---"] * len(head), *rows)
+        lines += ["", *(f"| {' | '.join(row)} |" for row in rows)]
     for name, figures in results.items():
         if "ours" not in figures:
             lines.append(f"\n{name}:")
@@ -76,7 +92,7 @@ def main():
         "--networks", nargs="+", choices=NETWORKS, help="default on a GPU: wrn-28-2"
     )
     parser.add_argument(
-        "--cifar10", default="tfds:cifar10", metavar="DATASET", help="for fast_recipe"
+        "--cifar10", default="tfds:cifar10", metavar="DATASET", help="for accuracy"
     )
     parser.add_argument("--turns", type=int, default=3, help="for each side of a row")
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks"))

@@ -46,7 +46,7 @@ if __name__ == "__main__":
     settings |= {"dataset": f"npz:{root / 'data.npz'}", "eval_every": 10**6}
     settings["statistics"] = "running"  # As in the paper's recipes.
     config = fullmatch_jax.load_config("digits", **settings)
-    fullmatch_jax.tune_process(config)
+    fullmatch_jax.tune_process()
 
     scores = {}
     for variant, changes in VARIANTS.items():

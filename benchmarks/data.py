@@ -56,3 +56,16 @@ def write_classes(root, sizes, contents, num_classes):
             path = root / split / str(i % num_classes) / f"{i}.jpg"
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(own[i % len(own)])
+
+
+def distinct_photos(root, count, num_classes=5, labels_per_class=4):
+    """Writes JPEGs of 500x375 that all differ, a few of them in class folders."""
+    generator = np.random.default_rng(0)
+    scenes = [picture(generator, 500, 660) for _ in range(num_classes)]
+    for i in range(count):
+        label, (top, left) = i % num_classes, divmod(i // num_classes, 160)
+        folder = str(label) if i < num_classes * labels_per_class else "unlabeled"
+        (root / folder).mkdir(parents=True, exist_ok=True)
+        crop = scenes[label][top : top + 375, left : left + 500]
+        Image.fromarray(crop).save(root / folder / f"{i}.jpg", quality=94)
+    return root

@@ -77,7 +77,7 @@ def forward_cost(model, image_size):
 def overheads(config, steps, **settings):
     """The seconds of a step with each method, of a log line and of a checkpoint."""
     config = fullmatch_jax.load_config(config, **settings)
-    fullmatch_jax.tune_process(config)
+    fullmatch_jax.tune_process()
     advances, times = {}, {"fixmatch": [], "fullmatch": []}
     with contextlib.ExitStack() as stack:
         for config.method in times:

@@ -50,7 +50,7 @@ def feed(**settings):
 
 def evaluate(**settings):
     config = fullmatch_jax.load_config("cifar10", **settings)
-    fullmatch_jax.tune_process(config)
+    fullmatch_jax.tune_process()
     mesh = devices.create_mesh()
     learner, _ = parts.create_learner(config, mesh)
     state = devices.jit(learner.init, mesh)(0)
@@ -70,9 +70,12 @@ def evaluate(**settings):
 def predict(backbone, side, data, count):
     fullmatch_jax.tune_process()
     paths = sorted(Path(data).glob("*/*"))
-    settings = {"image_size": side, "num_steps": 1, "cached_views": 1}
-    fullmatch_jax.fit((paths[:2], [0, 1]), workdir="run", backbone=backbone, **settings)
-    predictor = fullmatch_jax.Predictor("run")
+    settings = {"image_size": side, "num_steps": 1, "cached_views": 1, "folds": 0}
+    run = Path("..", Path(backbone).name)
+    if not run.exists():
+        labeled = paths[:2], [0, 1]
+        fullmatch_jax.fit(labeled, workdir=run, backbone=backbone, **settings)
+    predictor = fullmatch_jax.Predictor(run)
     while True:
         predictor(paths[:count])
         yield

@@ -22,7 +22,7 @@ KINDS = {
 def profile(config, folder, **settings):
     """Returns the milliseconds and kernels of a step. Kernels may overlap in time."""
     config = fullmatch_jax.load_config(config, **settings)
-    fullmatch_jax.tune_process(config)
+    fullmatch_jax.tune_process()
     state, feed = parts.start_run(config)
     with feed as advance:
         state, _ = advance(state, STEPS)

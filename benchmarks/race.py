@@ -41,6 +41,13 @@ def trainer(config, run, settings):
     return Command(program + arguments, run / "metrics.jsonl")
 
 
+def python_trainer(config, run, settings):
+    """Returns a program that only calls `train`."""
+    loaded = f"load_config({config!r}, **{settings!r})"
+    program = f"from fullmatch_jax import *; train({loaded}, {str(run)!r})"
+    return Command([sys.executable, "-c", program], run / "metrics.jsonl")
+
+
 class Timing(NamedTuple):
     seconds: float  # For a step: the median of the turns.
     spread: float  # The range of the turns, over their median.
@@ -106,6 +113,21 @@ class Runner:
     def close(self):
         self.signal(signal.SIGKILL)
         self.process.wait()
+
+
+def follow(command, name):
+    """Runs a command to its end. Returns `(seconds, value)` for each `name` it logs."""
+    start, curve = time.perf_counter(), []
+    with contextlib.closing(Runner(command)) as runner:
+        while True:
+            status = runner.process.poll()
+            values = [line[name] for line in runner.lines() if name in line]
+            curve += [(time.perf_counter() - start, x) for x in values[len(curve) :]]
+            if status:
+                raise RuntimeError(f"A process failed:\n{runner.output.read_text()}")
+            if status is not None:
+                return curve
+            time.sleep(0.5)
 
 
 def race(commands, turns, seconds=2.0):

@@ -10,7 +10,8 @@ import subprocess
 import sys
 import time
 
-from benchmarks import data, race
+from benchmarks import data, race, time_to_accuracy
+from benchmarks.commands import time_commands
 from fullmatch_jax import sweeping
 
 # The config, then the labeled batch on a GPU and on a CPU, and the images' side.
@@ -20,19 +21,14 @@ NETWORKS = {
     "wrn-37-2": ("stl10", 64, 8, 96),
     "resnet-50": ("imagenet", 128, 8, 224),
 }
-BACKBONES = {"facebook/dinov2-small": 168, "timm/resnet50.a1_in1k": 224}
-# What makes `cifar10_fast` a run of under a minute on a Hopper GPU.
-FAST_ON_A_GPU = {
-    "num_labels": 4000,
-    "model": "shallow-64-256-256",
-    "batch_size": 128,
-    "unlabeled_ratio": 4,
-    "num_steps": 16_000,
-    "learning_rate": 0.03,
-    "weight_decay": 0.1,
-    "log_every": 1000,
-    "eval_every": 4000,
+BACKBONES = {
+    "facebook/dinov2-small": 168,
+    "google/vit-base-patch16-224": 224,
+    "timm/resnet50.a1_in1k": 224,
 }
+RUNTIMES = ("eager", "compiled", "onnx_runtime", "openvino")
+# What makes `cifar10_fast` a run of under a minute on a Hopper GPU.
+FAST_ON_A_GPU = {"num_labels": 4000, "num_steps": 16_000, "eval_every": 4000}
 NEVER = dict.fromkeys(("num_steps", "eval_every", "checkpoint_every"), 2**20)
 
 
@@ -130,21 +126,42 @@ class Suite:
     def prediction(self):
         path = f"{data.photos(self.scratch)}/train"
         for backbone, side in BACKBONES.items():
-            for count in (1, 32):
+            for count in (1, 64):
                 options = {
                     "backbone": backbone,
                     "side": side,
                     "data": path,
                     "count": count,
                 }
-                commands = {
-                    "ours": self.task("ours", "predict", **options),
-                    "usb": self.task("pytorch", "predict", **options),
+                commands = {"ours": self.task("ours", "predict", **options)} | {
+                    name: self.task("runtimes", "predict", runtime=name, **options)
+                    for name in (RUNTIMES if self.on_cpu else RUNTIMES[:2])
                 }
                 yield (
                     f"predict {count} JPEG, {backbone}",
                     self.race(commands, seconds=1),
                 )
+
+    def interfaces(self):
+        """Races `train` in Python against the command, on a large and a small step."""
+        arrays = self.classic_settings()
+        for config, settings in {
+            "cifar10": arrays | {"log_every": 1 if self.on_cpu else 128},
+            "cifar10_fast": {"dataset": arrays["dataset"], "num_labels": 40},
+        }.items():
+            settings = NEVER | {"log_every": 10} | settings
+            commands = {
+                "ours": race.trainer(config, next(self.folders), settings),
+                "python": race.python_trainer(config, next(self.folders), settings),
+            }
+            timings = race.race(commands, self.turns)
+            yield f"{config} step", {name: x._asdict() for name, x in timings.items()}
+
+    def commands(self):
+        return time_commands(self.scratch)
+
+    def time_to_accuracy(self):
+        return time_to_accuracy.compare(self)
 
     def losses(self):
         for classes in (10, 1000, 20_000):

@@ -1,4 +1,4 @@
-"""The peer: USB's own networks, augmentation, loaders and FixMatch step."""
+"""The peer: USB's own networks, augmentation, loaders and steps."""
 
 import argparse
 import functools
@@ -55,20 +55,42 @@ def import_usb():
     return semilearn
 
 
-def create_fixmatch(
-    *, model, image_size, batch_size, unlabeled_ratio, data, decoded=True, workers=1
+def create_algorithm(
+    *,
+    model,
+    image_size,
+    batch_size,
+    unlabeled_ratio,
+    data,
+    decoded=True,
+    workers=1,
+    labeled=None,
+    algorithm="fixmatch",
+    **changes,
 ):
-    """Builds FixMatch with the settings of USB's classic CIFAR-10 recipe."""
+    """Builds an algorithm with the settings of USB's classic CIFAR-10 recipe.
+
+    `labeled` has the indices of the labeled images, or else USB draws 40.
+    """
     usb = import_usb()
     photos = not data.endswith(".npz")
     if not photos:
         arrays = dict(np.load(data))
-        torchvision.datasets.CIFAR10 = lambda *_, **__: types.SimpleNamespace(
-            data=arrays["train_images"], targets=arrays["train_labels"]
-        )
+
+        def cifar10(*_, train, **__):
+            split = "train" if train else "test"
+            return types.SimpleNamespace(
+                data=arrays[f"{split}_images"], targets=arrays[f"{split}_labels"]
+            )
+
+        torchvision.datasets.CIFAR10 = cifar10
+    if labeled is not None:
+        others = np.setdiff1d(np.arange(len(arrays["train_labels"])), labeled)
+        split = labeled, others
+        usb.datasets.utils.sample_labeled_unlabeled_data = lambda *_, **__: split
     hooks = usb.core.hooks
 
-    class FixMatch(usb.algorithms.fixmatch.FixMatch):
+    class Algorithm(usb.algorithms.name2alg[algorithm]):
         def set_dataset(self):
             datasets = super().set_dataset()
             if photos and decoded:
@@ -99,8 +121,8 @@ def create_fixmatch(
         **dict.fromkeys(("ulb_loss_ratio", "world_size", "layer_decay"), 1),
         **dict.fromkeys(("lb_imb_ratio", "ulb_imb_ratio"), 1),
         **dict.fromkeys(("num_eval_iter", "num_log_iter", "eval_batch_size"), 256),
-        algorithm="fixmatch",
-        net=NETWORKS[model],
+        algorithm=algorithm,
+        net=model,
         dataset="imagenet" if photos else "cifar10",
         data_dir=os.path.dirname(data),  # noqa: PTH120
         img_size=image_size,
@@ -122,15 +144,25 @@ def create_fixmatch(
         T=0.5,
         p_cutoff=0.95,
     )
+    vars(settings).update(changes)
     torch.backends.cudnn.benchmark = True
-    algorithm = FixMatch(settings, getattr(usb.nets, settings.net))
-    algorithm.model.to(DEVICE)
-    algorithm.ema_model.to(DEVICE)
-    return algorithm
+    built = Algorithm(settings, find_network(usb, model))
+    built.model.to(DEVICE)
+    built.ema_model.to(DEVICE)
+    return built
+
+
+def find_network(usb, model):
+    """Returns what builds a network, given `num_classes`."""
+    if model in NETWORKS:
+        return getattr(usb.nets, NETWORKS[model])
+    depth, width = map(int, model.split("-")[1:])
+    sizes = {"first_stride": 1, "depth": depth, "widen_factor": width}
+    return functools.partial(usb.nets.wrn.wrn.WideResNet, **sizes)
 
 
 def tune(algorithm):
-    """Adds bfloat16, channels-last and one fused weight average."""
+    """Adds bfloat16, channels-last and one fused EMA, whose weights it returns."""
     algorithm.use_cat = False  # USB's own switch for a weak pass with no gradient.
     algorithm.amp_cm = functools.partial(torch.autocast, DEVICE, torch.bfloat16)
     model = algorithm.model.to(memory_format=torch.channels_last)
@@ -142,17 +174,22 @@ def tune(algorithm):
     algorithm.hooks_dict["EMAHook"].after_train_step = lambda _: torch._foreach_lerp_(
         averages, weights, 1 - algorithm.ema_m
     )
+    return averages
+
+
+def after_each_step(algorithm, function):
+    hook = sys.modules["semilearn"].core.hooks.Hook()
+    hook.after_train_step = function
+    algorithm.register_hook(hook, None, "LOWEST")
 
 
 def train(tuned=False, **options):
-    algorithm = create_fixmatch(workers=max(CORES // 2, 1) if tuned else 1, **options)
+    algorithm = create_algorithm(workers=max(CORES // 2, 1) if tuned else 1, **options)
     if tuned:
         tune(algorithm)
     # USB's loop never returns, so it runs beside this one and reports each step.
     steps = queue.SimpleQueue()
-    hook = sys.modules["semilearn"].core.hooks.Hook()
-    hook.after_train_step = steps.put
-    algorithm.register_hook(hook, None, "LOWEST")
+    after_each_step(algorithm, steps.put)
     threading.excepthook = lambda error: (
         sys.excepthook(*error[:3]),
         os._exit(1),
@@ -167,7 +204,7 @@ def peak_memory():
 
 
 def feed(**options):
-    loaders = create_fixmatch(workers=max(CORES // 2, 1), **options).loader_dict
+    loaders = create_algorithm(workers=max(CORES // 2, 1), **options).loader_dict
     while True:
         for _ in zip(loaders["train_lb"], loaders["train_ulb"], strict=False):
             yield
@@ -193,7 +230,7 @@ def augment(data):
 
 def evaluate(model, data):
     """Scores normalized tensors that are already on the device."""
-    network = getattr(import_usb().nets, NETWORKS[model])(num_classes=10)
+    network = find_network(import_usb(), model)(num_classes=10)
     network.to(DEVICE).eval()
     images = torch.tensor(np.load(data)["test_images"], device=DEVICE)
     images = images.permute(0, 3, 1, 2).contiguous() / 255
