@@ -146,10 +146,10 @@ class Suite:
         """Races `train` in Python against the command, on a large and a small step."""
         arrays = self.classic_settings()
         for config, settings in {
-            "cifar10": arrays | {"log_every": 1 if self.on_cpu else 128},
+            "cifar10": arrays | {"log_every": 8 if self.on_cpu else 128},
             "cifar10_fast": {"dataset": arrays["dataset"], "num_labels": 40},
         }.items():
-            settings = NEVER | {"log_every": 10} | settings
+            settings = NEVER | {"log_every": 16} | settings
             commands = {
                 "ours": race.trainer(config, next(self.folders), settings),
                 "python": race.python_trainer(config, next(self.folders), settings),

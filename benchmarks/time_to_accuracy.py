@@ -51,7 +51,8 @@ def write_arrays(name, path):
     dataset, arrays = load_dataset(name), {}
     for split, x in {"train": dataset.train, "test": dataset.held_out["test"]}.items():
         images = load_images(x.images, range(len(x.labels)), (32, 32, 3))
-        arrays |= {f"{split}_images": images, f"{split}_labels": x.labels}
+        labels = x.labels.astype(np.int64)  # As PyTorch needs.
+        arrays |= {f"{split}_images": images, f"{split}_labels": labels}
     np.savez(path, **arrays)
     return str(path)
 

@@ -8,7 +8,7 @@ import jax
 from jax import Array
 from jax.sharding import Mesh
 
-from fullmatch_jax.config import Config
+from fullmatch_jax.config import CUSTOM, Config
 from fullmatch_jax.data.dataset import Dataset
 from fullmatch_jax.data.images import Shape, load_images
 from fullmatch_jax.data.sampling import Views
@@ -78,8 +78,10 @@ def _pixels(config: Config, dataset: Dataset, mesh: Mesh) -> Inputs:
         rows = range(len(dataset.train.labels))
         pixels = load_images(dataset.train.images, rows, shape, config.reader_threads)
         resident = devices.replicate(pixels.reshape(len(rows), -1), mesh)
-    # Inside a loop, XLA's CPU backend runs a convolution's gradient far slower.
-    loops = devices.platform(mesh) != "cpu"
+    # A loop gets its memory from the system once, and not for each step. Inside one, a
+    # CPU is far slower at the gradient of any convolution but this package's.
+    has_others = config.model == CUSTOM or config.precision == "bfloat16"
+    loops = devices.platform(mesh) != "cpu" or not has_others
     return Inputs(mesh, dataset, shape, create_augmenter(config), resident, loops)
 
 

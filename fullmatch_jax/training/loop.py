@@ -22,6 +22,8 @@ from fullmatch_jax.training.step import TrainState
 
 # Long enough to hide the host's work, and short enough to answer Ctrl-C at once.
 _DISPATCH_SECONDS = 0.5
+# A CPU takes a quarter of a step to map a dispatch's memory, so slow steps share it.
+_MIN_STEPS, _MAX_DISPATCH_SECONDS = 16, 4
 _WARMUP_STEPS = 4
 
 
@@ -120,7 +122,10 @@ def time_a_step(state: TrainState, advance: dispatch.Advance, seconds: float) ->
 
 def _agree(seconds_per_step: float, received: list[int]) -> tuple[int, int]:
     """Returns, the same on all hosts, the next dispatch's steps and a signal or 0."""
-    count = max(1, min(int(_DISPATCH_SECONDS / seconds_per_step), dispatch.MAX_STEPS))
+    seconds = np.clip(
+        _MIN_STEPS * seconds_per_step, _DISPATCH_SECONDS, _MAX_DISPATCH_SECONDS
+    )
+    count = max(1, min(round(seconds / seconds_per_step), dispatch.MAX_STEPS))
     counts, numbers = zip(*hosts.gather([count, max(received, default=0)]), strict=True)
     return min(counts), max(numbers)
 

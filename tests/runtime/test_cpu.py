@@ -52,10 +52,13 @@ def with_gradients(function, *inputs):
         (1, (6, 9), 5, 2),
     ],
 )
-def test_a_convolution_and_its_gradients_are_xlas(num_devices, sides, size, stride):
+@pytest.mark.parametrize("channels", [3, 16])
+def test_a_convolution_and_its_gradients_are_xlas(
+    num_devices, sides, size, stride, channels
+):
     generator = np.random.default_rng(0)
-    x = generator.standard_normal((4, *sides, 16), np.float32)
-    kernel = generator.standard_normal((size, size, 16, 5), np.float32)
+    x = generator.standard_normal((4, *sides, channels), np.float32)
+    kernel = generator.standard_normal((size, size, channels, 5), np.float32)
     mesh = Mesh(jax.devices()[:num_devices], ("batch",))
     padding, layouts = [(size // 2,) * 2] * 2, ("NHWC", "HWIO", "NHWC")
 

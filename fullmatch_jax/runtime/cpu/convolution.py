@@ -59,6 +59,8 @@ _MIN_WORK = 2**24
 # With fewer inputs, as in a stem, XLA's own convolution is faster.
 MIN_CHANNELS = 16
 
+_LAYOUTS = ("NHWC", "HWIO", "NHWC")
+
 Pair = tuple[Array, Array]
 
 
@@ -97,15 +99,43 @@ def _convolve(stride: int, x: Array, kernel: Array) -> Array:
         )[0]
     if len(kernel) == 1:
         return x[:, ::stride, ::stride] @ kernel[0, 0]
-    return _plain(stride, x, kernel)
+    return _xla(stride, x, kernel)
 
 
-def _plain(stride: int, x: Array, kernel: Array) -> Array:
-    padding = [(len(kernel) // 2,) * 2] * 2
-    layouts = ("NHWC", "HWIO", "NHWC")
+def _xla(
+    stride: int, x: Array, kernel: Array, layouts: Sequence[str] = _LAYOUTS
+) -> Array:
+    padding = [(kernel.shape[1] // 2,) * 2] * 2
     return lax.conv_general_dilated(
-        x, kernel, (stride, stride), padding, dimension_numbers=layouts
+        x, kernel, (stride, stride), padding, dimension_numbers=tuple(layouts)
     )
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _plain(stride: int, x: Array, kernel: Array) -> Array:
+    return _xla(stride, x, kernel)
+
+
+def _plain_gradients(stride: int, inputs: Pair, dy: Array) -> Pair:
+    """Are XLA's, with axes in the order of its fast convolution.
+
+    XLA itself rearranges them only outside a loop, and inside one is far slower.
+    """
+    x, kernel = inputs
+    # The barriers keep XLA from folding the transposes back in.
+    keep = lax.optimization_barrier
+    swapped, by_channel = keep(kernel.swapaxes(2, 3)), keep(x.swapaxes(0, 3))
+    (dx,) = jax.linear_transpose(
+        lambda x: _xla(stride, x, swapped, ("NHWC", "HWOI", "NHWC")), x
+    )(dy)
+    (dkernel,) = jax.linear_transpose(
+        lambda kernel: _xla(stride, by_channel, kernel, ("CHWN", "IHWO", "HWNC")),
+        jnp.moveaxis(kernel, 2, 0),
+    )(keep(jnp.moveaxis(dy, 0, 2)))
+    return dx, jnp.moveaxis(keep(dkernel), 0, 2)
+
+
+_plain.defvjp(lambda stride, *x: (_xla(stride, *x), x), _plain_gradients)
 
 
 def _forward(stride: int, x: Array, kernel: Array) -> tuple[Array, Pair]:
