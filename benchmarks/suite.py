@@ -32,6 +32,12 @@ FAST_ON_A_GPU = {"num_labels": 4000, "num_steps": 16_000, "eval_every": 4000}
 NEVER = dict.fromkeys(("num_steps", "eval_every", "checkpoint_every"), 2**20)
 
 
+def failure(error):
+    """Returns a failed row. The other rows are still worth having."""
+    print(error, file=sys.stderr)
+    return {"failed": str(error).splitlines()[-1]}
+
+
 class Suite:
     """Runs the parts in `scratch`, against the USB that `peer_python` can import."""
 
@@ -60,7 +66,7 @@ class Suite:
                 "dataset": f"{kind}:{path}",
                 "num_labels": 40,
                 "feed": "streaming" if streamed else "resident",
-                "log_every": 1 if self.on_cpu else 128,
+                "log_every": (4 if model == "wrn-28-2" else 1) if self.on_cpu else 128,
             }
             commands = {
                 "ours": self.trainer(config, **ours),
@@ -161,7 +167,10 @@ class Suite:
         return time_commands(self.scratch)
 
     def time_to_accuracy(self):
-        return time_to_accuracy.compare(self)
+        try:
+            yield from time_to_accuracy.compare(self)
+        except RuntimeError as error:
+            yield "time to accuracy", failure(error)
 
     def losses(self):
         for classes in (10, 1000, 20_000):
@@ -242,9 +251,8 @@ class Suite:
             commands = {"ours": commands["ours"]}
         try:
             timings = race.race(commands, self.turns, **options)
-        except RuntimeError as error:  # The other rows are still worth having.
-            print(error, file=sys.stderr)
-            return {"failed": str(error).splitlines()[-1]}
+        except RuntimeError as error:
+            return failure(error)
         return {name: timing._asdict() for name, timing in timings.items()}
 
     def trainer(self, config, **settings):

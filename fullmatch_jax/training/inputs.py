@@ -78,11 +78,16 @@ def _pixels(config: Config, dataset: Dataset, mesh: Mesh) -> Inputs:
         rows = range(len(dataset.train.labels))
         pixels = load_images(dataset.train.images, rows, shape, config.reader_threads)
         resident = devices.replicate(pixels.reshape(len(rows), -1), mesh)
-    # A loop gets its memory from the system once, and not for each step. Inside one, a
-    # CPU is far slower at the gradient of any convolution but this package's.
-    has_others = config.model == CUSTOM or config.precision == "bfloat16"
-    loops = devices.platform(mesh) != "cpu" or not has_others
+    loops = devices.platform(mesh) != "cpu" or _loops_on_a_cpu(config)
     return Inputs(mesh, dataset, shape, create_augmenter(config), resident, loops)
+
+
+def _loops_on_a_cpu(config: Config) -> bool:
+    """A loop gets its memory from the system once, and not for each step."""
+    # Inside one, the gradient of any convolution but this package's is far slower.
+    has_others = config.model == CUSTOM or config.precision == "bfloat16"
+    # Collectives between CPU hosts are not known to be safe inside one.
+    return not has_others and jax.process_count() == 1
 
 
 def _features(encoder: Encoder, dataset: Dataset, num_strong: int, seed: int) -> Inputs:

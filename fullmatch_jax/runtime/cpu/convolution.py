@@ -103,11 +103,11 @@ def _convolve(stride: int, x: Array, kernel: Array) -> Array:
 
 
 def _xla(
-    stride: int, x: Array, kernel: Array, layouts: Sequence[str] = _LAYOUTS
+    stride: int, x: Array, kernel: Array, layouts: tuple[str, str, str] = _LAYOUTS
 ) -> Array:
     padding = [(kernel.shape[1] // 2,) * 2] * 2
     return lax.conv_general_dilated(
-        x, kernel, (stride, stride), padding, dimension_numbers=tuple(layouts)
+        x, kernel, (stride, stride), padding, dimension_numbers=layouts
     )
 
 
