@@ -1,4 +1,4 @@
-"""CIFAR-100 with 2,500 labels, in nine minutes on two CPU cores.
+"""CIFAR-100 with 2,500 labels, in about eight minutes on two CPU cores.
 
 fullmatch train --config=cifar100_fast --config.minutes=10
 """

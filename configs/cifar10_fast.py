@@ -1,4 +1,4 @@
-"""CIFAR-10 with 1,000 labels, in three minutes on two CPU cores or one on a GPU.
+"""CIFAR-10 with 1,000 labels, in under three minutes on two CPU cores.
 
 fullmatch train --config=cifar10_fast --config.minutes=10
 """

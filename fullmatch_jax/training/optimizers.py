@@ -13,7 +13,7 @@ from fullmatch_jax.errors import InputError
 
 # As in the CIFAR-10 speed records. Each costs three products for every kernel.
 _NEWTON_SCHULZ_STEPS = 3
-# It fits the rates that did best on CIFAR-10, in runs of 1,250 to 36,000 steps.
+# It fits the rates that were chosen for CIFAR-10, from 1,800 to 36,000 steps.
 _RATE_EXPONENT = -0.4
 
 
