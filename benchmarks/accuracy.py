@@ -45,7 +45,6 @@ if __name__ == "__main__":
     np.savez(root / "data.npz", train_images=images, train_labels=labels, **scored)
     settings |= {"dataset": f"npz:{root / 'data.npz'}", "eval_every": 10**6}
     settings["statistics"] = "running"  # As in the paper's recipes.
-    config = fullmatch_jax.load_config("digits", **settings)
     fullmatch_jax.tune_process()
 
     scores = {}

@@ -11,13 +11,18 @@ from benchmarks import data
 COUNTS = (10, 10_000)
 
 
+def caches_in(folder):
+    """Returns the variables that move every cache but that of downloaded models."""
+    hub = os.environ.get("HF_HOME", Path("~/.cache/huggingface").expanduser())
+    return {"XDG_CACHE_HOME": str(folder), "HF_HOME": str(hub)}
+
+
 def time_commands(scratch):
     """Yields each command's seconds with empty caches, and again with full ones."""
-    hub = os.environ.get("HF_HOME", Path("~/.cache/huggingface").expanduser())
     for count in COUNTS:
         folder = scratch / f"commands-{count}"
         photos = data.distinct_photos(folder / "photos", count)
-        caches = {"XDG_CACHE_HOME": str(folder / "cache"), "HF_HOME": str(hub)}
+        caches = caches_in(folder / "cache")
         lines = {
             "fit": ["fit", photos, "--workdir=run"],
             "fit again, in a new folder": ["fit", photos, "--workdir=again"],

@@ -14,7 +14,7 @@ from benchmarks import contestant, usb
 
 def create_step(model, batch_size, unlabeled_ratio, data, mode):
     """Returns a function that takes one FixMatch step and returns the loss."""
-    network = getattr(usb.import_usb().nets, usb.NETWORKS[model])(num_classes=10)
+    network = usb.find_network(usb.import_usb(), model)(num_classes=10)
     network.to(usb.DEVICE, memory_format=torch.channels_last)
     weights = list(network.parameters())
     averages = [weight.detach().clone() for weight in weights]

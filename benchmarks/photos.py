@@ -18,6 +18,7 @@ from pathlib import Path
 import numpy as np
 from sklearn import linear_model, semi_supervised
 
+from benchmarks.commands import caches_in
 from fullmatch_jax.data.photos import spreadsheet
 from fullmatch_jax.data.photos.listing import Lister
 from fullmatch_jax.inference import stored
@@ -111,8 +112,7 @@ def run(options, overrides, scratch, tables, seed):
         *overrides,
     ]
     command += [f"--test={test}", f"--workdir={scratch / 'run'}", f"--seed={seed}"]
-    hub = os.environ.get("HF_HOME", Path("~/.cache/huggingface").expanduser())
-    cold = {"XDG_CACHE_HOME": str(scratch), "HF_HOME": str(hub)} if options.cold else {}
+    cold = caches_in(scratch) if options.cold else {}
     start = time.perf_counter()
     subprocess.run(command, env=os.environ | cold, check=True, capture_output=True)
     seconds = time.perf_counter() - start

@@ -28,7 +28,7 @@ BACKBONES = {
 }
 RUNTIMES = ("eager", "compiled", "onnx_runtime", "openvino")
 # What makes `cifar10_fast` a run of under a minute on a Hopper GPU.
-FAST_ON_A_GPU = {"num_labels": 4000, "num_steps": 16_000, "eval_every": 4000}
+FAST_ON_A_GPU = {"num_labels": 4000, "eval_every": 4000}
 NEVER = dict.fromkeys(("num_steps", "eval_every", "checkpoint_every"), 2**20)
 
 
