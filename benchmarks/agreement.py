@@ -70,7 +70,11 @@ def agreement(**settings):
     )
     plain = as_config(config, method="supervised", cuda_graph=False, fuse_layers=False)
     tuned = as_config(plain, cuda_graph=True, fuse_layers=True)
-    choices = [(plain, cpu), (plain, device), (tuned, device)]
+    choices = [
+        (as_config(plain, precision="float32"), cpu),
+        (plain, device),
+        (tuned, device),
+    ]
     with ThreadPoolExecutor() as pool:  # Most of the time is the compiler's.
         steps = [pool.submit(take_step, x, labeled, mesh) for x, mesh in choices]
         views = make_batch(config, device).views

@@ -100,8 +100,8 @@ class Config(AllOptions):
     )
     precision: Literal["auto", Precision] = setting(
         "auto",
-        "`auto` trains in bfloat16 where an accelerator has it, and has a pretrained "
-        "backbone predict in it where the CPU has the instructions.",
+        "`auto` trains in bfloat16 where the device has it. On such a CPU, a "
+        "pretrained backbone also predicts in it.",
     )
     weak_pass: Literal["separate", "joint"] = setting(
         "separate",

@@ -18,7 +18,7 @@ from fullmatch_jax.errors import InputError
 from fullmatch_jax.features.encoder import Encoder
 from fullmatch_jax.models import pretrained
 from fullmatch_jax.runs import layout, records
-from fullmatch_jax.runtime import batches, devices, hardware, hosts
+from fullmatch_jax.runtime import batches, devices, hosts
 from fullmatch_jax.runtime.gpu import runtime as gpu
 
 
@@ -146,13 +146,15 @@ class Network:
         precision = self.config.precision if training else self.precision
         if precision == "auto":
             precision = "bfloat16" if devices.has_bfloat16(mesh) else "float32"
-        on_cpu = devices.platform(mesh) == "cpu"
-        if on_cpu and precision == "bfloat16" and not training:
-            return models.Layers(cpu_mesh=mesh, round_factors=True)
+        if devices.platform(mesh) == "cpu":
+            return models.Layers(
+                rematerialize=self.config.rematerialize,
+                cpu_mesh=mesh,
+                round_factors=precision == "bfloat16",
+            )
         return models.Layers(
             jnp.dtype(precision),
             self.config.rematerialize,
-            cpu_mesh=mesh if on_cpu and precision == "float32" else None,
             fuse=training
             and gpu.is_on(self.config.fuse_layers, mesh)
             and gpu.is_hopper(mesh),
@@ -166,8 +168,8 @@ def choose_precision(config: Config) -> Precision:
         return "float32"
     if config.precision != "auto":
         return config.precision
-    on_cpu = devices.platform(devices.create_mesh()) == "cpu"
-    is_faster = on_cpu and hardware.has_bfloat16_instructions()
+    mesh = devices.create_mesh()
+    is_faster = devices.platform(mesh) == "cpu" and devices.has_bfloat16(mesh)
     return "bfloat16" if all(hosts.gather(is_faster)) else "float32"
 
 

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from fullmatch_jax.runtime.cpu import bfloat16, convolution
+from fullmatch_jax.runtime.cpu import bfloat16, convolution, pooling
 from fullmatch_jax.runtime.gpu.convolution import Fused, fused_layer
 
 Block = TypeVar("Block", bound=nn.Module)
@@ -86,7 +86,7 @@ class Layers:
             package's convolutions there. None leaves the convolutions to XLA.
         fuse: Whether to use this package's GPU kernel for the layers that it fits.
         round_factors: Whether, on `cpu_mesh`, products round their factors to
-            bfloat16. Such layers have no gradient.
+            bfloat16.
     """
 
     dtype: DTypeLike = jnp.float32
@@ -104,8 +104,9 @@ class Layers:
         self, width: int, kernel_size: int, stride: int = 1, *, name: str
     ) -> nn.Module:
         """Returns a square convolution with no bias, which batch norm would cancel."""
-        convolve = bfloat16.convolve if self.round_factors else convolution.convolve
-        on_cpu = self.cpu_mesh and functools.partial(convolve, self.cpu_mesh)
+        on_cpu = self.cpu_mesh and functools.partial(
+            convolution.convolve, self.cpu_mesh, self.round_factors
+        )
         return nn.Conv(
             width,
             (kernel_size, kernel_size),
@@ -118,9 +119,15 @@ class Layers:
             name=name,
         )
 
+    def max_pool(self, x: Array) -> Array:
+        """Takes the maximum of 3x3 windows at a stride of 2."""
+        if self.cpu_mesh:
+            return pooling.max_pool(x)
+        return nn.max_pool(x, (3, 3), (2, 2), padding=((1, 1), (1, 1)))
+
     def store(self, x: Array) -> Array:
         """Marks a residual sum, which a CPU would add up anew for each later block."""
-        return lax.optimization_barrier(x) if self.round_factors else x
+        return lax.optimization_barrier(x) if self.cpu_mesh else x
 
     def block(self, module: type[Block]) -> type[Block]:
         """Marks a module as the unit of rematerialization."""

@@ -80,7 +80,7 @@ class ResNet(nn.Module):
         block = self.layers.block(Block)
         x = self.layers.convolution(64, 7, 2, name="stem")(x)
         x = nn.relu(BatchNorm(train, _EPSILON, name="stem_norm")(x))
-        x = nn.max_pool(x, (3, 3), (2, 2), padding=((1, 1), (1, 1)))
+        x = self.layers.max_pool(x)
         for i, num_blocks in enumerate(self.blocks_per_stage):
             for j in range(num_blocks):
                 x = block(

@@ -54,7 +54,8 @@ class Block(nn.Module):
             second = FusedConvolution(_SLOPE, name="conv2")
             y, sums, _ = second(y, *norm2.coefficients(y, sums), shortcut)
             return y, sums
-        return shortcut + conv(3, name="conv2")(_activation(norm2(y))), None
+        y = conv(3, name="conv2")(_activation(norm2(y)))
+        return self.layers.store(shortcut + y), None
 
 
 class WideResNet(nn.Module):

@@ -71,7 +71,7 @@ def platform(mesh: Mesh) -> str:
 def has_bfloat16(mesh: Mesh) -> bool:
     """Says whether bfloat16 is faster. On a GPU before Ampere it only rounds."""
     if platform(mesh) != "gpu":
-        return platform(mesh) != "cpu"
+        return platform(mesh) != "cpu" or hardware.has_bfloat16_instructions()
     capability = str(mesh.devices[0].compute_capability)
     return capability.startswith("gfx") or float(capability) >= 8  # AMD's are names.
 

@@ -85,7 +85,7 @@ def _pixels(config: Config, dataset: Dataset, mesh: Mesh) -> Inputs:
 def _loops_on_a_cpu(config: Config) -> bool:
     """A loop gets its memory from the system once, and not for each step."""
     # Inside one, the gradient of any convolution but this package's is far slower.
-    has_others = config.model == CUSTOM or config.precision == "bfloat16"
+    has_others = config.model == CUSTOM
     # Collectives between CPU hosts are not known to be safe inside one.
     return not has_others and jax.process_count() == 1
 

@@ -1,5 +1,6 @@
 """The CPU's own convolutions and settings, against the plain ones."""
 
+import functools
 import os
 import platform
 import subprocess
@@ -14,14 +15,16 @@ from jax import lax
 from jax.sharding import Mesh
 
 from fullmatch_jax import models
+from fullmatch_jax.config import as_config
+from fullmatch_jax.experiment.network import Network
 from fullmatch_jax.models.layers import BatchNorm
 from fullmatch_jax.runtime import devices, hardware
-from fullmatch_jax.runtime.cpu import bfloat16, convolution
+from fullmatch_jax.runtime.cpu import bfloat16, convolution, pooling
 
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    for name in ("_MIN_WORK", "_CHUNK_VALUES", "_CHUNK_PIXELS"):
+    for name in ("_MIN_WORK", "_CHUNK_PIXELS"):
         monkeypatch.setattr(convolution, name, 1)
 
 
@@ -63,7 +66,7 @@ def test_a_convolution_and_its_gradients_are_xlas(
     padding, layouts = [(size // 2,) * 2] * 2, ("NHWC", "HWIO", "NHWC")
 
     def ours(x, kernel):
-        return convolution.convolve(mesh, x, kernel, (stride, stride))
+        return convolution.convolve(mesh, False, x, kernel, (stride, stride))
 
     def plain(x, kernel):
         return lax.conv_general_dilated(
@@ -98,26 +101,93 @@ def test_a_network_on_two_devices_learns_what_the_plain_one_does(name):
     assert_close(outcome(ours), outcome(plain), 1e-3)
 
 
+def rounded(x):
+    return x.astype(ml_dtypes.bfloat16).astype(np.float32)
+
+
+def pulled_back(function, dy, *inputs):
+    y, backward = jax.vjp(function, *inputs)
+    return y, backward(dy)
+
+
+def both_convolutions(size, stride, sides, outputs):
+    """Returns ours in bfloat16, and XLA's of rounded factors, with their gradients."""
+    generator = np.random.default_rng(0)
+    shapes = [
+        (4, *(-(-side // stride) for side in sides), outputs),
+        (4, *sides, 16),
+        (size, size, 16, outputs),
+    ]
+    arrays = [generator.standard_normal(shape, np.float32) for shape in shapes]
+    mesh = Mesh(jax.devices()[:2], ("batch",))
+    strides, layouts = (stride, stride), ("NHWC", "HWIO", "NHWC")
+
+    def ours(x, kernel):
+        return convolution.convolve(mesh, True, x, kernel, strides)
+
+    def plain(x, kernel):
+        padding = [(size // 2,) * 2] * 2
+        return lax.conv_general_dilated(
+            x, kernel, strides, padding, dimension_numbers=layouts
+        )
+
+    return (
+        devices.jit(functools.partial(pulled_back, ours), mesh)(*arrays),
+        pulled_back(plain, *map(rounded, arrays)),
+    )
+
+
 @pytest.mark.parametrize(
-    ("size", "stride", "sides"),
-    [(1, 1, (3, 4)), (1, 2, (8, 7)), (3, 1, (7, 5)), (3, 2, (8, 7))],
+    ("size", "stride", "sides", "outputs"),
+    [(1, 1, (3, 4), 24), (1, 2, (8, 7), 5), (3, 1, (7, 5), 5), (3, 2, (8, 7), 5)],
 )
 def test_a_bfloat16_convolution_rounds_its_factors_and_nothing_else(
-    size, stride, sides
+    size, stride, sides, outputs
 ):
+    assert_close(*both_convolutions(size, stride, sides, outputs))
+
+
+def test_winograds_method_in_bfloat16_errs_by_about_a_hundredth():
+    ours, exact = map(jax.tree.leaves, both_convolutions(3, 1, (23, 25), 32))
+    for found, expected in zip(ours, exact, strict=True):
+        error = np.linalg.norm(found - expected) / np.linalg.norm(expected)
+        assert 0.003 < error < 0.012  # The usual points give 0.02.
+
+
+def test_a_bfloat16_dense_layer_and_its_gradients_are_numpys():
     generator = np.random.default_rng(0)
-    x = generator.standard_normal((4, *sides, 16), np.float32)
-    kernel = generator.standard_normal((size, size, 16, 5), np.float32)
-    mesh = Mesh(jax.devices()[:2], ("batch",))
-    ours = devices.jit(lambda *x: bfloat16.convolve(mesh, *x, (stride,) * 2), mesh)
-    rounded = [a.astype(ml_dtypes.bfloat16).astype(np.float32) for a in (x, kernel)]
-    expected = lax.conv_general_dilated(
-        *rounded,
-        (stride, stride),
-        [(size // 2,) * 2] * 2,
-        dimension_numbers=("NHWC", "HWIO", "NHWC"),
-    )
-    assert_close(ours(x, kernel), expected)
+    shapes = (2, 3, 5), (2, 3, 7), (7, 5)
+    arrays = [generator.standard_normal(shape, np.float32) for shape in shapes]
+    dense = functools.partial(bfloat16.dot_general, dimensions=None)
+    dy, x, kernel = map(rounded, arrays)
+    expected = x @ kernel, (dy @ kernel.T, np.tensordot(x, dy, ([0, 1], [0, 1])))
+    assert_close(pulled_back(dense, *arrays), expected)
+
+
+@pytest.mark.parametrize("sides", [(8, 7), (1, 2)])
+def test_max_pooling_and_its_gradient_are_flaxs(sides):
+    x = np.random.default_rng(0).standard_normal((2, *sides, 3), np.float32)
+
+    def plain(x):
+        return nn.max_pool(x, (3, 3), (2, 2), padding=((1, 1), (1, 1)))
+
+    assert_close(with_gradients(pooling.max_pool, x), with_gradients(plain, x))
+
+
+@pytest.mark.parametrize(
+    ("has_instructions", "precision", "rounds"),
+    [(True, "auto", True), (False, "auto", False), (True, "float32", False)],
+)
+def test_a_step_rounds_where_that_is_faster_and_scoring_does_not(
+    monkeypatch, has_instructions, precision, rounds
+):
+    monkeypatch.setattr(hardware, "has_bfloat16_instructions", lambda: has_instructions)
+    network = Network(as_config({"model": "wrn-10-1", "precision": precision}), 2, 3)
+    images = np.zeros((4, 8, 8, 3), np.uint8)
+    for training in (False, True):
+        model = network.whole(devices.create_mesh(), training)
+        program = jax.make_jaxpr(model.init_with_output)(jax.random.key(0), images)
+        assert ("bf16" in str(program)) == (training and rounds)
 
 
 def test_a_bfloat16_product_keeps_what_is_not_finite():

@@ -3,7 +3,7 @@
 A 3x3 convolution uses Winograd's F(4x4, 3x3) (Lavin and Gray, 2016), which takes a
 quarter of the multiplications. The gradients of the others are matrix products over
 patches. Both work through a few images at a time, so that their large intermediates
-stay in cache.
+stay in cache. With `rounds`, each product's factors are rounded to bfloat16.
 """
 
 import functools
@@ -17,47 +17,33 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
+from fullmatch_jax.runtime.cpu import bfloat16
+from fullmatch_jax.runtime.cpu.bfloat16 import einsum
+
+# Where Winograd's polynomials are evaluated, beside infinity. The usual 0, 1 and 2
+# amplify rounding errors over twice as much.
+_POINTS = np.array([0, 2 / 3, -2 / 3, 3 / 2, -3 / 2])
+
+
+def _evaluation(num_coefficients: int) -> np.ndarray:
+    powers = np.vander(_POINTS, num_coefficients, increasing=True)
+    return np.vstack([powers, np.eye(num_coefficients)[-1]])
+
+
 # For six pixels d and three weights g, the four outputs are _OUT (_KERNEL g * _IN d).
-_IN = np.array(
-    [
-        [4, 0, -5, 0, 1, 0],
-        [0, -4, -4, 1, 1, 0],
-        [0, 4, -4, -1, 1, 0],
-        [0, -2, -1, 2, 1, 0],
-        [0, 2, -1, -2, 1, 0],
-        [0, 4, 0, -5, 0, 1],
-    ],
-    np.float32,
-)
-_KERNEL = np.array(
-    [
-        [1 / 4, 0, 0],
-        [-1 / 6, -1 / 6, -1 / 6],
-        [-1 / 6, 1 / 6, -1 / 6],
-        [1 / 24, 1 / 12, 1 / 6],
-        [1 / 24, -1 / 12, 1 / 6],
-        [0, 0, 1],
-    ],
-    np.float32,
-)
-_OUT = np.array(
-    [
-        [1, 1, 1, 1, 1, 0],
-        [0, 1, -1, 2, -2, 0],
-        [0, 1, 1, 4, 4, 0],
-        [0, 1, -1, 8, -8, 1],
-    ],
-    np.float32,
-)
+_IN = np.linalg.inv(_evaluation(6)).T.round(12).astype(np.float32)
+_KERNEL = _evaluation(3).astype(np.float32)
+_OUT = _evaluation(4).T.astype(np.float32)
 
 # A chunk of images should fit a core's cache, and yet have enough pixels to be worth
 # reading the kernel for.
-_CHUNK_VALUES = 2**16
-_CHUNK_PIXELS = 1024
+_CHUNK_PIXELS = 4096
 # Below this many multiplications per tap, a layer gains less than its compiling costs.
-_MIN_WORK = 2**24
+_MIN_WORK = 2**23
 # With fewer inputs, as in a stem, XLA's own convolution is faster.
-MIN_CHANNELS = 16
+_MIN_CHANNELS = 16
+# With fewer pixels, patches in bfloat16 cost less than transforming the kernel.
+_MIN_WINOGRAD_PIXELS = 1024
 
 _LAYOUTS = ("NHWC", "HWIO", "NHWC")
 
@@ -65,20 +51,27 @@ Pair = tuple[Array, Array]
 
 
 def convolve(
-    mesh: Mesh, x: Array, kernel: Array, strides: Sequence[int], *_: Any, **__: Any
+    mesh: Mesh,
+    rounds: bool,
+    x: Array,
+    kernel: Array,
+    strides: Sequence[int],
+    *_: Any,
+    **__: Any,
 ) -> Array:
     """Stands in for `lax.conv_general_dilated` in `nn.Conv`.
 
     Args:
         mesh: The devices over which the batch is split.
+        rounds: Whether a layer that is large enough multiplies in bfloat16.
         x: `[batch, height, width, inputs]`, which is padded by `size // 2`.
         kernel: `[size, size, inputs, outputs]`, of an odd size.
         strides: Two equal numbers.
     """
     inputs, outputs = kernel.shape[2:]
-    if inputs < MIN_CHANNELS or x.size * outputs < _MIN_WORK or len(x) % mesh.size:
+    if inputs < _MIN_CHANNELS or x.size * outputs < _MIN_WORK or len(x) % mesh.size:
         return _plain(strides[0], x, kernel)
-    local = functools.partial(_convolve, strides[0])
+    local = functools.partial(_convolve, rounds, strides[0])
     spec = PartitionSpec(*mesh.axis_names)
     return jax.shard_map(
         local,
@@ -89,17 +82,21 @@ def convolve(
     )(x, kernel)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-@functools.partial(jax.jit, static_argnums=0)  # So that equal layers are traced once.
-def _convolve(stride: int, x: Array, kernel: Array) -> Array:
-    if _suits_winograd(stride, kernel):
-        weights = _transform_kernel(_KERNEL, kernel)
-        return _by_chunks(
-            lambda x: (_to_pixels(_to_tiles(x, _IN) @ weights, x.shape), None), x
-        )[0]
-    if len(kernel) == 1:
-        return x[:, ::stride, ::stride] @ kernel[0, 0]
-    return _xla(stride, x, kernel)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1))  # Equal layers are traced once.
+def _convolve(rounds: bool, stride: int, x: Array, kernel: Array) -> Array:
+    if _suits_winograd(rounds, stride, x, kernel):
+        weights = _factor(rounds, _transform_kernel(_KERNEL, kernel))
+
+        def convolve_chunk(x: Array) -> tuple[Array, None]:
+            tiles = _factor(rounds, _to_tiles(x, _IN))
+            return _to_pixels(einsum("pti,pio->pto", tiles, weights), x.shape), None
+
+        return _by_chunks(convolve_chunk, x)[0]
+    if len(kernel) > 1 and not rounds:
+        return _xla(stride, x, kernel)
+    patches = _patches_factor(rounds, stride, x, len(kernel))
+    return einsum("nhwi,io->nhwo", patches, _kernel_factor(rounds, kernel))
 
 
 def _xla(
@@ -138,51 +135,80 @@ def _plain_gradients(stride: int, inputs: Pair, dy: Array) -> Pair:
 _plain.defvjp(lambda stride, *x: (_xla(stride, *x), x), _plain_gradients)
 
 
-def _forward(stride: int, x: Array, kernel: Array) -> tuple[Array, Pair]:
-    return _convolve(stride, x, kernel), (x, kernel)
+def _forward(rounds: bool, stride: int, x: Array, kernel: Array) -> tuple[Array, Pair]:
+    return _convolve(rounds, stride, x, kernel), (x, kernel)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _backward(stride: int, inputs: Pair, dy: Array) -> Pair:
-    if _suits_winograd(stride, inputs[1]):
-        return _winograd_gradients(*inputs, dy)
-    return _patch_gradients(stride, *inputs, dy)
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _backward(rounds: bool, stride: int, inputs: Pair, dy: Array) -> Pair:
+    if _suits_winograd(rounds, stride, *inputs):
+        return _winograd_gradients(rounds, *inputs, dy)
+    return _patch_gradients(rounds, stride, *inputs, dy)
 
 
 _convolve.defvjp(_forward, _backward)
 
 
-def _winograd_gradients(x: Array, kernel: Array, dy: Array) -> Pair:
+def _winograd_gradients(rounds: bool, x: Array, kernel: Array, dy: Array) -> Pair:
     """Both gradients are convolutions of `dy`, and so they share its tiles."""
     mirrored = _KERNEL[:, ::-1]
-    weights = _transform_kernel(mirrored, kernel)
+    weights = _factor(rounds, _transform_kernel(mirrored, kernel))
 
     def gradients(x: Array, dy: Array) -> Pair:
-        tiles = _to_tiles(dy, _IN)
-        dx = _to_pixels(jnp.einsum("pto,pio->pti", tiles, weights), x.shape)
-        return dx, jnp.einsum("pti,pto->pio", _to_tiles(x, _OUT.T), tiles)
+        tiles = _factor(rounds, _to_tiles(dy, _IN))
+        dx = _to_pixels(einsum("pto,pio->pti", tiles, weights), x.shape)
+        # Left to transpose a factor itself, XLA would take its slow float32 product.
+        by_channel = _factor(rounds, _to_tiles(x, _OUT.T).swapaxes(1, 2))
+        return dx, einsum("pit,pto->pio", lax.optimization_barrier(by_channel), tiles)
 
     dx, dweights = _by_chunks(gradients, x, dy)
     return dx, _transform_kernel(mirrored.T, dweights).reshape(kernel.shape)
 
 
-def _patch_gradients(stride: int, x: Array, kernel: Array, dy: Array) -> Pair:
-    patches = functools.partial(to_patches, size=len(kernel), stride=stride)
-    matrix = kernel.reshape(-1, kernel.shape[-1])
+def _patch_gradients(
+    rounds: bool, stride: int, x: Array, kernel: Array, dy: Array
+) -> Pair:
+    matrix = _kernel_factor(rounds, kernel)
 
     def input_gradient(dy: Array) -> tuple[Array, None]:
         like = jax.ShapeDtypeStruct((len(dy), *x.shape[1:]), x.dtype)
-        return jax.linear_transpose(patches, like)(dy @ matrix.T)[0], None
+        patches = functools.partial(_to_patches, size=len(kernel), stride=stride)
+        dpatches = einsum("nhwo,io->nhwi", _factor(rounds, dy), matrix)
+        return jax.linear_transpose(patches, like)(dpatches)[0], None
 
     def kernel_gradient(x: Array, dy: Array) -> tuple[None, Array]:
-        return None, jnp.einsum("nhwi,nhwo->io", patches(x), dy)
+        patches = _patches_factor(rounds, stride, x, len(kernel))
+        if len(matrix) > dy.shape[-1]:  # XLA copies the first factor to transpose it.
+            return None, _sum_over_pixels(_factor(rounds, dy), patches).T
+        return None, _sum_over_pixels(patches, _factor(rounds, dy))
 
     dx, _ = input_gradient(dy) if stride == 1 else _by_chunks(input_gradient, dy)
     return dx, _by_chunks(kernel_gradient, x, dy)[1].reshape(kernel.shape)
 
 
-def _suits_winograd(stride: int, kernel: Array) -> bool:
-    return len(kernel) == 3 and stride == 1
+def _sum_over_pixels(x: Array, y: Array) -> Array:
+    return lax.optimization_barrier(einsum("nhwi,nhwj->ij", x, y))
+
+
+def _suits_winograd(rounds: bool, stride: int, x: Array, kernel: Array) -> bool:
+    is_small = rounds and math.prod(x.shape[:3]) < _MIN_WINOGRAD_PIXELS
+    return len(kernel) == 3 and stride == 1 and not is_small
+
+
+def _factor(rounds: bool, x: Array) -> Array:
+    return bfloat16.rounded(x) if rounds else x
+
+
+def _kernel_factor(rounds: bool, kernel: Array) -> Array:
+    matrix = kernel.reshape(-1, kernel.shape[-1])
+    return matrix.astype(jnp.bfloat16) if rounds else matrix
+
+
+def _patches_factor(rounds: bool, stride: int, x: Array, size: int) -> Array:
+    if size == 1:
+        return _factor(rounds, x[:, ::stride, ::stride])
+    patches = functools.partial(_to_patches, size=size, stride=stride)
+    return bfloat16.rounded(x, patches) if rounds else patches(x)
 
 
 def _by_chunks(function: Callable[..., Any], *batches: Array) -> tuple[Any, Any]:
@@ -190,8 +216,8 @@ def _by_chunks(function: Callable[..., Any], *batches: Array) -> tuple[Any, Any]
 
     Either of the two may be None.
     """
-    count, height, width, channels = batches[0].shape
-    ideal = max(_CHUNK_VALUES / channels, _CHUNK_PIXELS) / (height * width)
+    count, height, width, _ = batches[0].shape
+    ideal = _CHUNK_PIXELS / (height * width)
     divisors = [n for n in range(1, count + 1) if count % n == 0]
     size = min(divisors, key=lambda n: abs(math.log(n / ideal)))
     if size == count:
@@ -209,7 +235,7 @@ def _by_chunks(function: Callable[..., Any], *batches: Array) -> tuple[Any, Any]
     return jax.tree.map(lambda x: lax.collapse(x, 0, 2), rows), total
 
 
-def to_patches(x: Array, size: int, stride: int) -> Array:
+def _to_patches(x: Array, size: int, stride: int) -> Array:
     """Returns `[batch, rows, columns, size * size * channels]`."""
     count, *sides, channels = x.shape
     rows, columns = (math.ceil(side / stride) for side in sides)
