@@ -10,11 +10,11 @@ from pathlib import Path
 from benchmarks.suite import NETWORKS, Suite
 
 CPU_PARTS = (
+    "steps",
     "prediction",
     "commands",
     "interfaces",
     "time_to_accuracy",
-    "steps",
     "overheads",
     "methods",
     "augmentation",

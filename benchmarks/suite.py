@@ -73,7 +73,9 @@ class Suite:
                 "usb": self.task("usb", "train", **peer),
             }
             if self.on_cpu:
-                commands["tuned"] = self.task("usb", "train", tuned=True, **peer)
+                peer["tuned"] = True
+                commands["tuned"] = self.task("usb", "train", **peer)
+                commands["compiled"] = self.task("usb", "train", compiled=True, **peer)
             else:
                 arrays = data.arrays(self.scratch, side)
                 commands["graphed"] = self.task(

@@ -161,7 +161,7 @@ def find_network(usb, model):
     return functools.partial(usb.nets.wrn.wrn.WideResNet, **sizes)
 
 
-def tune(algorithm):
+def tune(algorithm, compiled=False):
     """Adds bfloat16, channels-last and one fused EMA, whose weights it returns."""
     algorithm.use_cat = False  # USB's own switch for a weak pass with no gradient.
     algorithm.amp_cm = functools.partial(torch.autocast, DEVICE, torch.bfloat16)
@@ -169,6 +169,8 @@ def tune(algorithm):
     model.register_forward_pre_hook(
         lambda _, inputs: inputs[0].contiguous(memory_format=torch.channels_last)
     )
+    if compiled:
+        model.forward = torch.compile(model.forward, dynamic=False)
     weights = [weight.data for weight in model.parameters()]
     averages = [weight.clone() for weight in weights]
     algorithm.hooks_dict["EMAHook"].after_train_step = lambda _: torch._foreach_lerp_(
@@ -183,10 +185,10 @@ def after_each_step(algorithm, function):
     algorithm.register_hook(hook, None, "LOWEST")
 
 
-def train(tuned=False, **options):
+def train(tuned=False, compiled=False, **options):
     algorithm = create_algorithm(workers=max(CORES // 2, 1) if tuned else 1, **options)
     if tuned:
-        tune(algorithm)
+        tune(algorithm, compiled)
     # USB's loop never returns, so it runs beside this one and reports each step.
     steps = queue.SimpleQueue()
     after_each_step(algorithm, steps.put)
