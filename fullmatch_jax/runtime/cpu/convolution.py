@@ -187,6 +187,7 @@ def _patch_gradients(
 
 
 def _sum_over_pixels(x: Array, y: Array) -> Array:
+    # The barrier keeps XLA from swapping the factors to save a later transpose.
     return lax.optimization_barrier(einsum("nhwi,nhwj->ij", x, y))
 
 
