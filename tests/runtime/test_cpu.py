@@ -35,6 +35,13 @@ def assert_close(actual, expected, tolerance=3e-5):
     jax.tree.map(check, actual, expected)
 
 
+def plain_convolution(stride, x, kernel):
+    padding, layouts = [(len(kernel) // 2,) * 2] * 2, ("NHWC", "HWIO", "NHWC")
+    return lax.conv_general_dilated(
+        x, kernel, (stride, stride), padding, dimension_numbers=layouts
+    )
+
+
 def with_gradients(function, *inputs):
     def run(*inputs):
         y, backward = jax.vjp(function, *inputs)
@@ -63,15 +70,10 @@ def test_a_convolution_and_its_gradients_are_xlas(
     x = generator.standard_normal((4, *sides, channels), np.float32)
     kernel = generator.standard_normal((size, size, channels, 5), np.float32)
     mesh = Mesh(jax.devices()[:num_devices], ("batch",))
-    padding, layouts = [(size // 2,) * 2] * 2, ("NHWC", "HWIO", "NHWC")
+    plain = functools.partial(plain_convolution, stride)
 
     def ours(x, kernel):
         return convolution.convolve(mesh, False, x, kernel, (stride, stride))
-
-    def plain(x, kernel):
-        return lax.conv_general_dilated(
-            x, kernel, (stride, stride), padding, dimension_numbers=layouts
-        )
 
     assert "custom_vjp" in str(jax.make_jaxpr(ours)(x, kernel))
     assert_close(with_gradients(ours, x, kernel), with_gradients(plain, x, kernel))
@@ -120,16 +122,10 @@ def both_convolutions(size, stride, sides, outputs):
     ]
     arrays = [generator.standard_normal(shape, np.float32) for shape in shapes]
     mesh = Mesh(jax.devices()[:2], ("batch",))
-    strides, layouts = (stride, stride), ("NHWC", "HWIO", "NHWC")
+    plain = functools.partial(plain_convolution, stride)
 
     def ours(x, kernel):
-        return convolution.convolve(mesh, True, x, kernel, strides)
-
-    def plain(x, kernel):
-        padding = [(size // 2,) * 2] * 2
-        return lax.conv_general_dilated(
-            x, kernel, strides, padding, dimension_numbers=layouts
-        )
+        return convolution.convolve(mesh, True, x, kernel, (stride, stride))
 
     return (
         devices.jit(functools.partial(pulled_back, ours), mesh)(*arrays),
