@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fullmatch_jax.config import Config, load_config
     from fullmatch_jax.experiment.process import tune_process
-    from fullmatch_jax.fitting import fit
+    from fullmatch_jax.fitting import embed, fit
     from fullmatch_jax.inference import Predictor, evaluate, export, predict
     from fullmatch_jax.reporting import report
     from fullmatch_jax.training import train
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Config",
     "Predictor",
+    "embed",
     "evaluate",
     "export",
     "fit",
@@ -27,7 +28,7 @@ __all__ = [
 # Imported late, so that `fullmatch_jax.losses` needs neither Flax nor Orbax.
 _MODULES = {
     "config": ("Config", "load_config"),
-    "fitting": ("fit",),
+    "fitting": ("embed", "fit"),
     "inference": ("Predictor", "evaluate", "export", "predict"),
     "experiment.process": ("tune_process",),
     "reporting": ("report",),

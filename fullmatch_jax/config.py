@@ -21,6 +21,8 @@ from fullmatch_jax.settings import setting
 PRETRAINED = "pretrained:"
 # What a run records in place of a method, a model or a dataset that Python passed.
 CUSTOM = "custom"
+# The method by which `fit` solves for a head in memory. It takes no training steps.
+PROPAGATION = "propagation"
 # What `statistics=None` means in a new run.
 NEW_STATISTICS: Final = "measured"
 
@@ -78,8 +80,9 @@ class Config(AllOptions):
     # Method and network.
     method: str = setting(
         "fullmatch",
-        "The learning method. `supervised` uses only the labels.",
-        choices=(*METHODS, CUSTOM),
+        "The learning method. `supervised` uses only the labels, and only `fit` has "
+        f"`{PROPAGATION}`.",
+        choices=(*METHODS, PROPAGATION, CUSTOM),
     )
     model: str = setting(
         "wrn-28-2", f"The backbone: {PRETRAINED}HUB_NAME_OR_FOLDER, {models.NAMES}."
@@ -91,6 +94,9 @@ class Config(AllOptions):
     )
     freeze_backbone: bool = setting(
         False, "Train only a head, on a pretrained backbone's cached features."
+    )
+    rich_features: bool = setting(
+        False, "The head also reads statistics of a pretrained backbone's layers."
     )
     cached_views: int = setting(
         4, "Strong views to cache per image, for a frozen backbone.", low=1, high=64
@@ -142,6 +148,9 @@ class Config(AllOptions):
     backbone_rate: float = setting(1.0, "Multiplies the backbone's learning rate.")
     layer_decay: float = setting(
         1.0, "Layer-wise decay: multiplies the rate per block below the head.", high=1
+    )
+    tuned_blocks: int | None = setting(
+        None, "Train only this many of a pretrained backbone's last blocks.", low=1
     )
     momentum: float = setting(0.9, "SGD's or Muon's momentum, or AdamW's b1.", high=1)
     weight_decay: float = setting(
@@ -305,13 +314,14 @@ def _check_together(config: Config) -> None:
         raise InputError(
             "num_steps * batch_size * unlabeled_ratio must stay below 2^32 images."
         )
-    if config.freeze_backbone:
-        if not config.model.startswith(PRETRAINED):
-            raise InputError(f"freeze_backbone needs a model named {PRETRAINED}NAME.")
-        if config.method in METHODS and METHODS[config.method].needs_pixels:
-            raise InputError(
-                f"{config.method} transforms pixels, so it cannot use freeze_backbone."
-            )
+    for name in ("freeze_backbone", "rich_features", "tuned_blocks"):
+        if config[name] and not config.model.startswith(PRETRAINED):
+            raise InputError(f"{name} needs a model named {PRETRAINED}NAME.")
+    method = METHODS.get(config.method)
+    if config.freeze_backbone and method and method.needs_pixels:
+        raise InputError(
+            f"{config.method} transforms pixels, so it cannot use freeze_backbone."
+        )
     for name in SWITCHES:
         if config.method == "supervised" and config[name]:
             raise InputError(

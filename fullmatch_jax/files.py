@@ -4,8 +4,10 @@ import contextlib
 import io
 import json
 import os
+import shutil
 import tempfile
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -109,6 +111,39 @@ def move(source: epath.Path, target: epath.Path) -> None:
         source.rename(target)
 
 
+def link_folder(
+    source: epath.Path, target: epath.Path, names: Collection[str] | None = None
+) -> None:
+    """Makes a new folder with another's files, or its entries of those `names`.
+
+    On a disk it appears whole or not at all, and as hard links that take no space.
+    """
+    entries = [x for x in source.iterdir() if names is None or x.name in names]
+    if in_bucket(source) or in_bucket(target):
+        target.mkdir(parents=True, exist_ok=True)
+        for entry in sorted(entries, key=lambda x: x.name):
+            if entry.is_dir():
+                link_folder(entry, target / entry.name)
+            else:
+                (target / entry.name).write_bytes(entry.read_bytes())
+        return
+    with replacing(Path(target)) as partial:
+        partial.mkdir()
+        for entry in entries:
+            if entry.is_dir():
+                shutil.copytree(entry, partial / entry.name, copy_function=_link)
+            else:
+                _link(str(entry), str(partial / entry.name))
+
+
+def remove(path: epath.Path) -> None:
+    """Deletes a file or a folder, if it is there."""
+    if path.is_dir():
+        path.rmtree()
+    else:
+        path.unlink(missing_ok=True)
+
+
 def write_whole(path: epath.Path, content: bytes) -> None:
     """Writes a file whole or not at all."""
     if in_bucket(path):
@@ -154,6 +189,28 @@ def write_array(path: epath.Path, array: np.ndarray) -> None:
     buffer = io.BytesIO()
     np.save(buffer, array)
     write_whole(path, buffer.getvalue())
+
+
+def read_arrays(path: epath.Path) -> dict[str, np.ndarray]:
+    """Reads a .npz file, which has checksums, and unpickles nothing."""
+    try:
+        return dict(np.load(io.BytesIO(path.read_bytes()), allow_pickle=False))
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise InputError(f"Cannot read {path} as a .npz file: {error}") from error
+
+
+def write_arrays(path: epath.Path, arrays: dict[str, Any]) -> None:
+    """Writes a .npz file whole or not at all."""
+    buffer = io.BytesIO()
+    np.savez(buffer, **arrays)
+    write_whole(path, buffer.getvalue())
+
+
+def _link(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # Some file systems have no hard links.
+        shutil.copyfile(source, target)
 
 
 def _system(path: str) -> fsspec.AbstractFileSystem:

@@ -9,9 +9,14 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 from orbax.checkpoint import v1 as ocp
 from PIL import Image
 
+from fullmatch_jax.errors import InputError
+from fullmatch_jax.models import pretrained
+
+SIGLIP = "google/siglip-base-patch16-224"
 BACKBONES = Path(__file__).parent / "testdata" / "backbones"
 TINY = {
     "method": "fullflex",
@@ -27,6 +32,16 @@ TINY = {
     "eval_every": 20,
     "checkpoint_every": 10,
 }
+
+
+def find_backbone(name):
+    """Opens a tiny backbone or the hub's. Without the hub, it skips the test."""
+    try:
+        return pretrained.find(name if "/" in name else str(BACKBONES / name))
+    except InputError as error:
+        if "hub did not supply" not in str(error):
+            raise
+        pytest.skip(str(error))
 
 
 def stripes(count, seed=0):

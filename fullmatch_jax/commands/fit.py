@@ -1,10 +1,11 @@
 """`fullmatch fit`."""
 
 import argparse
-from typing import Any
+from typing import Any, get_args
 
 import fullmatch_jax
 from fullmatch_jax.fitting import settings
+from fullmatch_jax.fitting.judging import Kept
 from fullmatch_jax.models.registry import HUB_NAMES
 
 
@@ -12,8 +13,9 @@ def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
         "fit",
         help="learn from your own photos",
-        description="Trains with and without the unlabeled images, and keeps the "
-        "better model. Running the same command again resumes.",
+        description="Learns with and without the unlabeled images, and keeps the "
+        "better model. Running the same command again resumes. With new labels or "
+        "settings it fits anew, and keeps the earlier model in RUN/earlier.",
         epilog="It picks its settings and prints them. --config.KEY=VALUE overrides "
         "one, and `fullmatch train --help` lists them.",
     )
@@ -49,14 +51,27 @@ def add_parser(commands: Any) -> None:
         "--mode",
         choices=("head", "finetune", "scratch"),
         default="head",
-        help="train a head on the backbone's features, fine-tune all of it, or train a "
-        "small network from scratch (default: %(default)s)",
+        help="fit a head on the backbone's features, fine-tune the backbone, or train "
+        "a small network from scratch (default: %(default)s)",
     )
     add(
         "--backbone",
         metavar="NAME",
-        help=f"from the Hugging Face hub or a folder: {HUB_NAMES} "
-        f"(default: {settings.BACKBONE})",
+        help=f"{', '.join(settings.BACKBONES)}, or from the Hugging Face hub or a "
+        f"folder: {HUB_NAMES} (default: the run folder's, or else siglip, on a CPU at "
+        f"{settings.CPU_IMAGE_SIZE} pixels)",
+    )
+    add(
+        "--classes",
+        metavar="A,B,C",
+        help="the names of all classes, each as NAME or NAME=WORDS. SigLIP learns from "
+        "them, so a class then needs no label",
+    )
+    add(
+        "--keep",
+        type=lambda name: name.replace("-", "_"),
+        choices=get_args(Kept),
+        help="the model to use, whichever scores better",
     )
     add(
         "--folds",
@@ -74,7 +89,7 @@ def add_parser(commands: Any) -> None:
 def run(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
     overrides = {"seed": options.seed} | overrides
     fullmatch_jax.tune_process()
-    names = ["val", "test", "workdir", "mode", "backbone", "folds"]
+    names = ["val", "test", "workdir", "mode", "backbone", "classes", "keep", "folds"]
     names += ["encoding", "path_column", "label_column", "image_folder"]
     arguments = {name: getattr(options, name) for name in names}
     fullmatch_jax.fit(options.labeled, options.unlabeled, **arguments, **overrides)

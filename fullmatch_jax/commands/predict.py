@@ -14,14 +14,19 @@ def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
         "predict",
         help="classify images",
-        description="Prints each image's class and confidence. Unreadable images are "
-        "skipped and listed.",
+        description="Prints each image's class and confidence, and marks one that is "
+        "unlike all of fit's photos as unknown. Unreadable images are skipped and "
+        "listed.",
     )
     parser.set_defaults(run=run)
     add = parser.add_argument
     add("workdir", metavar="RUN", help="the run folder")
     add("images", metavar="IMAGES", nargs="+", help="files, or folders to search")
-    add("--output", metavar="FILE.csv", help="write path, label and confidence there")
+    add(
+        "--output",
+        metavar="FILE.csv",
+        help="write path, label, confidence and unknown there",
+    )
     add(
         "--every_class",
         action="store_true",

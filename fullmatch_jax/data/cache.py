@@ -69,6 +69,8 @@ class Cache:
                 "UPDATE uses SET day = ?1 WHERE key = ?2 AND day < ?1",
                 [(_today(), key) for key in self._used],
             )
+            if self._path.stat().st_size <= _MAX_BYTES:
+                return
             # What was used since yesterday stays, as a run may still be reading it.
             query = """
                 SELECT key FROM (

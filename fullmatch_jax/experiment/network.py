@@ -11,13 +11,13 @@ from etils import epath
 from jax.sharding import Mesh
 
 from fullmatch_jax import files, methods, models
-from fullmatch_jax.config import CUSTOM, PRETRAINED, Config, Precision
+from fullmatch_jax.config import CUSTOM, PRETRAINED, PROPAGATION, Config, Precision
 from fullmatch_jax.data.dataset import Reading
 from fullmatch_jax.data.images import Shape
 from fullmatch_jax.errors import InputError
 from fullmatch_jax.features.encoder import Encoder
 from fullmatch_jax.models import pretrained
-from fullmatch_jax.runs import layout, records
+from fullmatch_jax.runs import backbones, layout, records
 from fullmatch_jax.runtime import batches, devices, hosts
 from fullmatch_jax.runtime.gpu import runtime as gpu
 
@@ -66,7 +66,10 @@ class Network:
     @property
     def input_shape(self) -> Shape:
         """The shape of the trained part's input."""
-        return (self._frozen.architecture.width,) if self._frozen else self.image_shape
+        if not self._frozen:
+            return self.image_shape
+        kind = self._frozen.architecture
+        return (kind.rich_width if self.config.rich_features else kind.width,)
 
     @property
     def layer_order(self) -> Sequence[str] | None:
@@ -86,6 +89,8 @@ class Network:
         backbone = self.own_backbone or self._architecture.build(
             self._layers(mesh, training), config.stochastic_depth
         )
+        if config.rich_features:
+            backbone = backbone.clone(is_rich=True)
         # A random head would send noise into pretrained weights.
         linear = models.linear_head(self.num_classes, zeros=source is not None)
         return models.Classifier(
@@ -93,7 +98,7 @@ class Network:
             head=(method and method.head) or linear,
             mean=source.architecture.mean if source else config.mean,
             std=source.architecture.std if source else config.std,
-            fixed_length=self._frozen is not None,
+            fixed_length=config.freeze_backbone or config.rich_features,
             projector=method.projector if method else None,
             predict=method.predict if method else None,
         )
@@ -108,9 +113,15 @@ class Network:
         if not self._frozen:
             return None
         model, config = self.whole(mesh).clone(fixed_length=False), self.config
-        augmentation = config.augmentation, config.flip
         return Encoder(
-            model, self._frozen, self.image_shape, *augmentation, mesh, self.precision
+            model,
+            self._frozen,
+            self.image_shape,
+            self.input_shape[0],
+            config.augmentation,
+            config.flip,
+            mesh,
+            self.precision,
         )
 
     def pretrained_variables(self, *, frozen: bool) -> dict[str, Any]:
@@ -183,8 +194,9 @@ def find_source(
     name = config.model.removeprefix(PRETRAINED)
     if name == config.model:
         return None
-    has_copy = (folder / layout.BACKBONE / pretrained.WEIGHTS).exists()
-    if has_copy and (prefer_copy or not files.absolute_path(name).is_dir()):
+    if backbones.has_copy(folder) and (
+        prefer_copy or not files.absolute_path(name).is_dir()
+    ):
         name = str(folder / layout.BACKBONE)
     return pretrained.find(name, reading.always_normalize)
 
@@ -197,6 +209,8 @@ def create_method(
     own_method: methods.OwnMethod | None = None,
 ) -> methods.Method:
     """Builds the config's method or the user's, given the labeled images' classes."""
+    if config.method == PROPAGATION:
+        raise InputError(f"Only fit has the method {PROPAGATION}, and only for a head.")
     task = methods.Task(
         num_classes=len(class_names),
         num_images=num_images,

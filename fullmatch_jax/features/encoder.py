@@ -42,6 +42,7 @@ class Encoder:
         model: A `Classifier` around the backbone.
         source: The backbone's weights.
         shape: Of the plain view.
+        width: The number of features.
         policy: The name of the strong views' RandAugment policy.
         flip: Whether strong views are flipped at random.
         mesh: The devices to run on.
@@ -51,6 +52,7 @@ class Encoder:
     model: nn.Module
     source: Pretrained
     shape: Shape
+    width: int
     policy: str
     flip: bool
     mesh: Mesh
@@ -62,8 +64,7 @@ class Encoder:
         """Returns `[len(views), len(rows), features]`, from the cache where it can."""
         digests = [content_digest(images, row) for row in rows]
         keys = [[prefix + x for x in digests] for prefix in map(self._key, views)]
-        width = self.source.architecture.width
-        features = np.empty((len(views), len(rows), width), np.float32)
+        features = np.empty((len(views), len(rows), self.width), np.float32)
         is_missing = np.ones(features.shape[:2], bool)
         variables = functools.cache(self._variables)
         with contextlib.closing(Cache()) as cache:
@@ -108,7 +109,7 @@ class Encoder:
     def _key(self, view: int) -> str:
         """Returns what the cache keys of a view's features start with."""
         augmentation = None if view == PLAIN else (self.policy, self.flip)
-        backbone = self.source.fingerprint, self.precision
+        backbone = self.source.fingerprint, self.precision, self.width
         recipe = (_VERSION, backbone, self.shape, view, augmentation)
         return hashlib.sha256(repr(recipe).encode()).hexdigest()[:32]
 

@@ -1,5 +1,6 @@
 """`fit`: from a few labeled photos and many unlabeled ones to a calibrated model."""
 
+from fullmatch_jax.fitting.embedding import embed
 from fullmatch_jax.fitting.procedure import fit
 
-__all__ = ["fit"]
+__all__ = ["embed", "fit"]

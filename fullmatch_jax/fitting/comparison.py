@@ -3,68 +3,44 @@
 from typing import NamedTuple
 
 import numpy as np
-import scipy.stats
 
-# The chance of so uneven a score between two equal models, below which it counts.
-_SIGNIFICANCE = 0.1
-_MANY_LABELS = 1000
-_BINS = 15
+from fullmatch_jax.evaluation import balanced
 
-
-class Choice(NamedTuple):
-    """Which model to keep, and why in a sentence."""
-
-    keep_labels_only: bool
-    reason: str
+# A lead of this many standard errors comes by chance one time in ten.
+_SIGNIFICANT = 1.28
+_MANY_IMAGES = 1000
 
 
-def assign_folds(labels: np.ndarray, num_folds: int, seed: int) -> np.ndarray:
-    """Deals each class's images out to the folds. A class's only image gets -1."""
-    order = np.lexsort((np.random.RandomState(seed).random(len(labels)), labels))
-    order = order[np.bincount(labels)[labels[order]] > 1]
-    folds = np.full(len(labels), -1)
-    if num_folds:
-        folds[order] = np.arange(len(order)) % num_folds
-    return folds
+class Comparison(NamedTuple):
+    """The semi-supervised model against the other, on the same images."""
+
+    gain: float  # In points of balanced accuracy.
+    is_clear: bool
+    num_images: int
+
+    def describe(self, cause: str, images: str) -> str:
+        """Says in a sentence what `cause` did, as far as those `images` tell."""
+        if not self.num_images:
+            return "No label could be held out to compare the two models on."
+        change = f"{self.gain:+.1f} points on {self.num_images} {images}"
+        if self.is_clear:
+            return f"{cause} {'helped' if self.gain > 0 else 'hurt'}: {change}."
+        if self.num_images >= _MANY_IMAGES or not self.gain:
+            return f"{cause} made no clear difference: {change}."
+        return f"{cause} gave {change}, which are too few to rule out chance."
 
 
-def choose(
+def compare(
     semi_right: np.ndarray,
     labels_only_right: np.ndarray,
-    collapse: str | None,
-    cause: str,
-) -> Choice:
-    """Decides by a sign test on the held-out images that just one model gets right."""
-    wins = int(np.sum(semi_right & ~labels_only_right))
-    losses = int(np.sum(labels_only_right & ~semi_right))
-    score = (
-        f"Of {len(semi_right)} held-out labels, the semi-supervised model alone gets "
-        f"{wins} right and the labels-only model alone {losses}."
-    )
-    if not len(semi_right):
-        score = "No label could be held out."
-    if scipy.stats.binom.cdf(min(wins, losses), wins + losses, 0.5) <= _SIGNIFICANCE:
-        effect = "hurt" if losses > wins else "helped"
-        return Choice(losses > wins, f"{cause} {effect}. {score}")
-    unsure = f"The labels are too few to tell whether {cause.lower()} helped. {score}"
-    if len(semi_right) >= _MANY_LABELS:
-        unsure = f"{cause} made no clear difference. {score}"
-    if collapse:
-        return Choice(True, f"{unsure} The semi-supervised model {collapse}.")
-    return Choice(False, unsure)
-
-
-def interval(top1: float, count: int) -> list[float]:
-    """Returns Wilson's 95% interval for an accuracy on `count` images, in percent."""
-    test = scipy.stats.binomtest(round(top1 * count / 100), count)
-    return [100 * float(x) for x in test.proportion_ci(method="wilson")]
-
-
-def calibration_error(probabilities: np.ndarray, labels: np.ndarray) -> float:
-    """Returns the expected calibration error over 15 equal bins of confidence."""
-    confidence, right = (
-        probabilities.max(axis=1),
-        probabilities.argmax(axis=1) == labels,
-    )
-    bins = np.minimum(confidence * _BINS, _BINS - 1).astype(int)
-    return float(np.abs(np.bincount(bins, confidence - right)).sum() / len(labels))
+    labels: np.ndarray,
+    groups: np.ndarray,
+) -> Comparison:
+    """Runs a one-sided sign test that counts every class equally, and a group once."""
+    wins = semi_right.astype(int) - labels_only_right
+    gains = np.bincount(groups, balanced.class_weights(labels) * wins)
+    gains = gains[np.abs(gains) > 1e-12]
+    # Less one group's worth, as the correction for continuity.
+    lead = abs(gains.sum()) - np.abs(gains).sum() / max(len(gains), 1)
+    is_clear = bool(lead > _SIGNIFICANT * np.linalg.norm(gains))
+    return Comparison(round(100 * float(gains.sum()), 9), is_clear, len(labels))

@@ -1,29 +1,25 @@
-"""The steps of `fit`: read, train two models, judge them, and calibrate the better."""
+"""The steps of `fit`: list, decode, embed, fit two models, judge them, and write."""
 
-import functools
+import dataclasses
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
+from etils import epath
 
 from fullmatch_jax import files, terminal
-from fullmatch_jax.config import PRETRAINED, Config, as_config
+from fullmatch_jax.config import PROPAGATION, Config, as_config
 from fullmatch_jax.data import photos
-from fullmatch_jax.data.dataset import UNLABELED, Dataset
+from fullmatch_jax.data.dataset import UNLABELED
 from fullmatch_jax.data.photos import collection, label_table, spreadsheet
 from fullmatch_jax.errors import InputError
-from fullmatch_jax.experiment.process import mesh_for
-from fullmatch_jax.fitting import comparison, judging, settings, summary
-from fullmatch_jax.fitting.judging import LABELS_ONLY, SEMI_SUPERVISED, Candidate
-from fullmatch_jax.inference import stored
-from fullmatch_jax.inference.scoring import create_logits_function
-from fullmatch_jax.methods.interface import SWITCHES
-from fullmatch_jax.models import pretrained
-from fullmatch_jax.runs import layout, records
+from fullmatch_jax.experiment.data import Data, with_absolute_paths
+from fullmatch_jax.experiment.network import Network, choose_precision
+from fullmatch_jax.fitting import judging, names, settings, solving, summary
+from fullmatch_jax.fitting.problem import Problem, prepare
+from fullmatch_jax.models.pretrained import Pretrained
+from fullmatch_jax.runs import claiming, earlier, layout, records
 from fullmatch_jax.runtime import devices
-from fullmatch_jax.training import setup, trainer
-
-_SET_BY_ARGUMENTS = ("dataset", "data_dir", "num_labels", "labeled_indices")
 
 
 def fit(
@@ -35,6 +31,8 @@ def fit(
     workdir: files.PathLike | None = None,
     mode: settings.Mode = "head",
     backbone: str | None = None,
+    classes: names.Classes | None = None,
+    keep: judging.Kept | None = None,
     folds: int | None = None,
     encoding: str | None = None,
     path_column: str | None = None,
@@ -42,9 +40,10 @@ def fit(
     image_folder: files.PathLike | None = None,
     **overrides: Any,
 ) -> dict[str, Any]:
-    """Trains with and without the unlabeled images, and keeps the better model.
+    """Learns with and without the unlabeled images, and keeps the better model.
 
-    Calling it again with the same arguments resumes.
+    Calling it again with the same arguments resumes. With other labels or settings for
+    the same photos, it moves the folder's model to `earlier/N` and fits a new one.
 
     Args:
         labeled: Class folders, a CSV file of paths and labels, or a tuple
@@ -54,9 +53,13 @@ def fit(
             cross-validation on the labels does.
         test: Like `labeled`. It is only scored.
         workdir: The run folder; by default `runs/NAME-fit-LABELS-SEED`.
-        mode: Train a "head" on the backbone's features, "finetune" all of it, or
+        mode: Fit a "head" on the backbone's features, "finetune" the backbone too, or
             train a small network from "scratch".
-        backbone: A model of the Hugging Face hub, or a folder with one.
+        backbone: "siglip", "dinov2-small", "dinov2-base", a model of the Hugging Face
+            hub, or a folder with one. By default that of the run folder, or SigLIP.
+        classes: The names of all classes, or a mapping from each to a description.
+            SigLIP learns from them, so a class then needs no label.
+        keep: "semi_supervised" or "labels_only", whichever scores better.
         folds: For cross-validation; 0 for none. By default 5 for a head, or else 2.
         encoding: Of CSV files that are not UTF-8 and have no byte order mark.
         path_column: The title of a CSV file's images, if it is not clear.
@@ -65,187 +68,225 @@ def fit(
         **overrides: Settings of `Config`, such as `seed`.
 
     Returns:
-        What it writes to `result.json`: `workdir`, `kept`, `top1` and more.
+        What it writes to `result.json`: `workdir`, `kept`, `balanced_accuracy`
+        and more.
     """
     devices.use_every_core()
+    if keep not in (None, *get_args(judging.Kept)):
+        raise InputError(f"keep must be semi_supervised or labels_only, not {keep!r}.")
     name = (
         files.absolute_path(str(labeled)).stem if photos.is_path(labeled) else "arrays"
     )
-    choose = functools.partial(_first_settings, name, mode, backbone, overrides)
-    chosen = choose(workdir)
+    related = _related_runs(name, workdir, overrides)
+    chosen, source = settings.first_settings(
+        mode, backbone, overrides, related, classes is not None
+    )
+    chosen["dataset"] = f"photos:{name}"
     overrides = {key: x for key, x in overrides.items() if key != "model"}
+    config = as_config(chosen, **overrides)
+    descriptions = {} if classes is None else names.parse_classes(classes)
     folds = settings.FOLDS[mode] if folds is None else folds
-    if folds < 0 or folds == 1:
-        raise InputError(f"folds must be 0, or 2 or more, not {folds}.")
+    _check_arguments(config, source, folds, bool(descriptions))
+
     options = label_table.TableOptions(
         encoding, path_column, label_column, image_folder
     )
     listed, notes = photos.list_splits(labeled, unlabeled, val, test, options)
     for note in notes:
         print(terminal.printable(note))
-    if overrides.get("init_from") and folds and "val" not in listed:
+    if config.init_from and folds and "val" not in listed:
         raise InputError(
             "The run in init_from may have learned these labels, which would inflate "
             "cross-validation. Give validation images, or set folds to 0."
         )
-    found, workdir = _collect(listed, as_config(chosen, **overrides), workdir)
-    dataset = found.open()
-    if mode == "scratch":  # Only now is the folder known, and any run's recipe.
-        chosen = choose(workdir)
-    config = _final_settings(mode, chosen, overrides, dataset)
-    summary.describe(found, dataset, config)
+    found = collection.collect(listed, config.image_size, descriptions=descriptions)
+    num_labeled = len(found.labeled_part().manifest["splits"]["train"])
+    folder = files.absolute_path(
+        workdir or records.default_path(config, "fit", str(num_labeled))
+    )
+    stored = records.find_record(folder)
+    if stored and stored.reading.pixels != found.recipe:
+        as_before = collection.collect(
+            listed, config.image_size, stored.reading.pixels, descriptions
+        )
+        found = as_before if _has_data(stored, _open(as_before)) else found
+    data = _open(found)
+    same_data = stored.config if stored and _has_data(stored, data) else None
+    config = settings.final_settings(mode, chosen, overrides, data.dataset, same_data)
+    summary.describe(found, data.dataset, config)
 
-    semi = trainer.create_trainer(setup.open_experiment(config, workdir, dataset))
+    record = _create_record(with_absolute_paths(config), data, source, stored)
+    replacing = bool(
+        stored
+        and records.differ(stored, record)
+        and earlier.may_replace(folder, found.manifest)
+    )
+    if not replacing:
+        records.check_settings(folder, record.config)
+        records.check_data(folder, record)
+    if not replacing and _is_settled(folder, keep):
+        print("The run is finished, and stays as it is.")
+        result = files.read_json(folder / layout.RESULT) | {"workdir": str(folder)}
+    else:
+        network = Network.from_record(record, None, source, None)
+        problem = prepare(network, found, data.dataset, folds)
+        summary.describe_separation(problem)
+        if problem.is_in_memory:
+            result = _solve(problem, record, folder, replacing, keep)
+        else:
+            result = _train(problem, mode, overrides, folder, replacing, keep)
+    summary.conclude(result)
+    summary.advise(config, len(data.dataset.train.labels))
+    return result
+
+
+def _solve(
+    problem: Problem,
+    record: records.Record,
+    folder: epath.Path,
+    replacing: bool,
+    keep: judging.Kept | None,
+) -> dict[str, Any]:
+    """Does all the work in memory, and only then touches the folder."""
+    named = None
+    if descriptions := problem.found.descriptions:
+        named = names.name_head(problem.network, descriptions)
+    solvers = solving.create_solvers(problem, named)
+    solved = {name: solving.solve(problem, x) for name, x in solvers.items()}
+    candidates = {name: candidate for name, (_, candidate) in solved.items()}
+    judgment, rows = judging.judge(candidates, problem, keep), problem.labeled_rows
+    with claiming.claim(folder, record, rows, problem.labels[rows], replacing):
+        _write_photos(folder, problem)
+        solving.store(folder, record, problem, solved)
+        return _write_judgment(folder, problem, candidates, judgment)
+
+
+def _train(
+    problem: Problem,
+    mode: settings.Mode,
+    overrides: dict[str, Any],
+    folder: epath.Path,
+    replacing: bool,
+    keep: judging.Kept | None,
+) -> dict[str, Any]:
+    # Slow to import, and the default method needs none of them.
+    from fullmatch_jax.fitting import stepping
+    from fullmatch_jax.training import setup, trainer
+
+    config, source = problem.network.config, problem.network.source
+    semi = trainer.create_trainer(
+        setup.open_experiment(
+            config, folder, problem.dataset, source=source, replacing=replacing
+        )
+    )
     if config.minutes:  # Only now is the length known.
         intervals = settings.for_length(mode, semi.experiment.config.num_steps)
         intervals |= {name: config[name] for name in intervals if name in overrides}
         semi = semi._replace(experiment=semi.experiment.with_settings(**intervals))
         print("The labels-only model and each fold take as many steps again.")
-    with setup.claim(semi.experiment):
-        folder = semi.experiment.folder
-        if layout.is_finished(folder) and (folder / layout.CROSS_VALIDATION).exists():
-            # Other folds would replace its choice and its calibration.
-            print("The run is finished and cross-validated, and stays as it is.")
-            result = files.read_json(folder / layout.RESULT) | {"workdir": str(folder)}
-        else:
-            result = _train_and_judge(semi, found, folds)
-    summary.conclude(result)
-    return result
+    with setup.claim(semi.experiment, replacing):
+        _write_photos(folder, problem)
+        candidates = stepping.train_both(semi, problem)
+        judgment = judging.judge(candidates, problem, keep)
+        return _write_judgment(folder, problem, candidates, judgment)
 
 
-def _train_and_judge(
-    semi: trainer.Trainer, found: collection.Collection, num_folds: int
-) -> dict[str, Any]:
-    """Trains both models in a claimed folder, and writes the choice and the result."""
-    folder, dataset = semi.experiment.folder, semi.experiment.data.dataset
-    skipped = [("path", "reason"), *((x.name, x.reason) for x in found.skipped)]
+def _check_arguments(
+    config: Config, source: Pretrained | None, folds: int, has_names: bool
+) -> None:
+    if folds < 0 or folds == 1:
+        raise InputError(f"folds must be 0, or 2 or more, not {folds}.")
+    if config.method == "supervised":
+        raise InputError("fit makes the labels-only model anyway. Set another method.")
+    if config.crop_fraction != 1:
+        raise InputError("fit decodes at image_size, so crop_fraction must be 1.")
+    if has_names and config.method != PROPAGATION:
+        raise InputError("Class names need a head, and no setting of training.")
+    if has_names and not (source and source.architecture.embed_text):
+        raise InputError("Class names need a backbone that reads text, such as siglip.")
+
+
+def _related_runs(
+    name: str, workdir: files.PathLike | None, overrides: dict[str, Any]
+) -> list[epath.Path]:
+    """Returns the folder, or else the default ones of these photos, latest first."""
+    if workdir:
+        return [files.absolute_path(workdir)]
+    config = as_config({"dataset": f"photos:{name}", "seed": overrides.get("seed", 0)})
+    found = Path().glob(records.default_path(config, "fit", "*"))
+    return list(
+        map(files.absolute_path, sorted(found, key=lambda x: -x.stat().st_mtime))
+    )
+
+
+def _open(found: collection.Collection) -> Data:
+    dataset = found.open()
+    return Data(dataset, np.flatnonzero(dataset.train.labels != UNLABELED))
+
+
+def _has_data(record: records.Record, data: Data) -> bool:
+    return data.dataset.fingerprints().items() <= record.fingerprints.items()
+
+
+def _create_record(
+    config: Config, data: Data, source: Pretrained | None, stored: records.Record | None
+) -> records.Record:
+    dataset, fingerprints = data.dataset, data.fingerprints()
+    if source:
+        fingerprints["backbone"] = source.fingerprint
+    sizes = dataset.num_channels, len(dataset.train.labels)
+    record = records.Record(
+        config,
+        dataset.class_names,
+        *sizes,
+        fingerprints,
+        dataset.reading,
+        precision=choose_precision(config),
+    )
+    if stored and not records.differ(stored, record):
+        return dataclasses.replace(record, precision=stored.precision)
+    return record
+
+
+def _is_settled(folder: epath.Path, keep: judging.Kept | None) -> bool:
+    """Other folds would replace a finished run's choice and its calibration."""
+    choice = files.read_json(folder / layout.CHOICE)
+    return (
+        layout.is_finished(folder)
+        and choice.get("temperature") is not None
+        and keep in (None, choice["kept"])
+    )
+
+
+def _write_photos(folder: epath.Path, problem: Problem) -> None:
+    unscored = {name: x.tolist() for name, x in problem.separation.unscored.items()}
+    files.write_json(
+        folder / layout.PHOTOS, problem.found.manifest | {"unscored": unscored}
+    )
+    skipped = [("path", "reason"), *((x.name, x.reason) for x in problem.found.skipped)]
     files.write_whole(
         folder / layout.SKIPPED, spreadsheet.format_rows(skipped).encode()
     )
-    candidates = {SEMI_SUPERVISED: _train(semi, found, num_folds)}
 
-    config, labeled = semi.experiment.config, found.labeled_part()
-    changes = {"method": "supervised", "num_steps": config.num_steps}
-    config = as_config(config, **changes | dict.fromkeys(SWITCHES))
-    experiment = setup.open_experiment(
-        config,
-        folder / LABELS_ONLY,
-        labeled.open(),
-        precision=semi.experiment.record.precision,
-    )
-    plain = trainer.create_trainer(experiment)
-    with setup.claim(experiment):
-        candidates[LABELS_ONLY] = last = _train(plain, labeled, num_folds)
-        files.write_json(experiment.folder / layout.RESULT, last.result)
 
-    choice = judging.choose(candidates, dataset)
-    files.write_json(folder / layout.CHOICE, choice)
-    result = judging.score(candidates, choice, dataset) | {
+def _write_judgment(
+    folder: epath.Path,
+    problem: Problem,
+    candidates: dict[str, judging.Candidate],
+    judgment: judging.Judgment,
+) -> dict[str, Any]:
+    result = judgment.result | {
         "workdir": str(folder),
-        "num_skipped": len(found.skipped),
-        "num_left_out": found.num_left_out,
+        "num_skipped": len(problem.found.skipped),
+        "num_left_out": problem.found.num_left_out
+        + int(problem.separation.withheld.sum()),
+        "num_unscored": sum(map(len, problem.separation.unscored.values())),
+        "has_every_class": problem.has_every_class,
     }
+    plain = candidates[layout.LABELS_ONLY].result
+    files.write_json(folder / layout.LABELS_ONLY / layout.RESULT, plain)
+    if judgment.novelty:
+        files.write_arrays(folder / layout.NOVELTY, judgment.novelty._asdict())
+    files.write_json(folder / layout.CHOICE, judgment.choice)
     files.write_json(folder / layout.RESULT, result)
     return result
-
-
-def _first_settings(
-    name: str,
-    mode: str,
-    backbone: str | None,
-    overrides: dict[str, Any],
-    workdir: files.PathLike | None,
-) -> dict[str, Any]:
-    """Returns the settings that must be known before any image is decoded."""
-    if given := overrides.keys() & _SET_BY_ARGUMENTS:
-        raise InputError(f"fit takes no {min(given)}: its arguments name the data.")
-    record = records.find_record(files.absolute_path(workdir)) if workdir else None
-    optimizer = overrides.get("optimizer", record and record.config.optimizer)
-    chosen = settings.for_mode(mode, backbone, optimizer)
-    chosen["dataset"] = f"photos:{name}"
-    config = as_config(chosen, **overrides)
-    chosen = chosen | {"model": config.model}
-    if config.method == "supervised":
-        raise InputError("fit trains the labels-only model anyway. Set another method.")
-    if config.crop_fraction != 1:
-        raise InputError("fit decodes at image_size, so crop_fraction must be 1.")
-    if config.model.startswith(PRETRAINED):
-        chosen["model"], source = _find_backbone(config, workdir)
-        chosen |= settings.for_backbone(mode, source)
-    num_devices = mesh_for(as_config(chosen, **overrides)).size
-    return chosen | settings.for_devices(config, chosen["batch_size"], num_devices)
-
-
-def _final_settings(
-    mode: str, chosen: dict[str, Any], overrides: dict[str, Any], dataset: Dataset
-) -> Config:
-    config, labels = as_config(chosen, **overrides), dataset.train.labels
-    sizes = len(dataset.class_names), int(np.sum(labels != UNLABELED)), len(labels)
-    chosen = chosen | settings.for_data(mode, *sizes, config.batch_size)
-    chosen |= settings.for_length(mode, as_config(chosen, **overrides).num_steps)
-    return as_config(chosen | {"crop_padding": config.image_size // 8}, **overrides)
-
-
-def _find_backbone(
-    config: Config, workdir: files.PathLike | None
-) -> tuple[str, pretrained.Pretrained]:
-    """Returns the model's name and files: a run's copy, unless they are local."""
-    name = config.model.removeprefix(PRETRAINED)
-    local = files.absolute_path(name)
-    defaults = Path().glob(records.default_path(config, "fit", "*"))
-    for folder in map(files.absolute_path, [workdir] if workdir else defaults):
-        record, copy = records.find_record(folder), folder / layout.BACKBONE
-        names = (config.model, f"{PRETRAINED}{local}")
-        if (
-            record
-            and record.config.model in names
-            and not local.exists()
-            and (copy / pretrained.WEIGHTS).exists()
-        ):
-            return record.config.model, pretrained.find(str(copy))
-    return config.model, pretrained.find(name)
-
-
-def _collect(
-    listed: dict[str, list[photos.Photo]],
-    config: Config,
-    workdir: files.PathLike | None,
-) -> tuple[collection.Collection, files.PathLike]:
-    """Decodes the photos, as the run in `workdir` did if there is one."""
-    found = None
-    if not workdir:  # The default's name counts the labels that are left.
-        found = collection.collect(listed, config.image_size)
-        rows = found.manifest["splits"]["train"]
-        num_labeled = sum(label != UNLABELED for _, _, label in rows)
-        workdir = records.default_path(config, "fit", num_labeled)
-    if record := records.find_record(files.absolute_path(workdir)):
-        found = collection.collect(listed, config.image_size, record.reading.pixels)
-    return found or collection.collect(listed, config.image_size), workdir
-
-
-def _train(
-    model: trainer.Trainer, found: collection.Collection, num_folds: int
-) -> Candidate:
-    """Finishes a run, and has it predict labels that it did not learn from."""
-    experiment = model.experiment
-    folder, (dataset, indices) = experiment.folder, experiment.data
-    files.write_json(folder / layout.PHOTOS, found.manifest)
-    result = trainer.run(model)
-    variables = stored.read_variables(folder, experiment.method)[1]
-    compute_logits = create_logits_function(experiment.network)
-    predict = functools.partial(compute_logits, variables)
-    if val := dataset.held_out.get("val"):
-        logits = predict(val.images, range(len(val.labels)))
-        return Candidate(result, predict, logits, val.labels)
-
-    labels, path = experiment.data.labels, folder / layout.CROSS_VALIDATION
-    folds = comparison.assign_folds(labels, num_folds, experiment.config.seed)
-    logits = np.full((len(labels), len(dataset.class_names)), np.nan, np.float32)
-    logits = files.read_array(path) if path.exists() else logits
-    for fold in range(num_folds):
-        if np.isnan(logits[held := folds == fold]).any():
-            title = f"Cross-validation, fold {fold + 1} of {num_folds}"
-            learned = trainer.train_fold(model, indices[~held], title)
-            logits[held] = compute_logits(learned, dataset.train.images, indices[held])
-            files.write_array(path, logits)
-    return Candidate(result, predict, logits[folds >= 0], labels[folds >= 0])

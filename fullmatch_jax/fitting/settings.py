@@ -1,19 +1,47 @@
 """The settings that `fit` picks, by its mode and by the size of the data."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, Literal, get_args
 
-from fullmatch_jax import recipes
-from fullmatch_jax.config import PRETRAINED, Config
+import jax
+import numpy as np
+from etils import epath
+
+from fullmatch_jax import files, recipes
+from fullmatch_jax.config import PRETRAINED, PROPAGATION, SETTINGS, Config, as_config
+from fullmatch_jax.data.dataset import UNLABELED, Dataset
 from fullmatch_jax.errors import InputError
-from fullmatch_jax.models.pretrained import Pretrained
+from fullmatch_jax.experiment.process import mesh_for
+from fullmatch_jax.models import pretrained
+from fullmatch_jax.runs import backbones, layout, records
 
 Mode = Literal["head", "finetune", "scratch"]
-BACKBONE = "facebook/dinov2-small"
+BACKBONES = {
+    "siglip": "google/siglip-base-patch16-224",
+    "dinov2-small": "facebook/dinov2-small",
+    "dinov2-base": "facebook/dinov2-base",
+}
+DEFAULT_MODEL = f"{PRETRAINED}{BACKBONES['siglip']}"
+CPU_IMAGE_SIZE = 160  # Where the default backbone costs half of what it does at 224.
 FOLDS = {"head": 5, "finetune": 2, "scratch": 2}
 
-_SHARED: dict[str, Any] = {"method": "fullmatch", "alignment": True, "num_labels": None}
-_SHARED["num_steps"] = 1  # Until the data is known.
+_SET_BY_ARGUMENTS = ("dataset", "data_dir", "num_labels", "labeled_indices")
+# What a head that is solved for reads. Any other setting asks for one that is trained.
+_NOT_OF_TRAINING = {"method", "model", "image_size", "precision", "seed"}
+_NOT_OF_TRAINING |= {name for name, x in SETTINGS.items() if x.may_change}
+_SOLVED = {
+    "method": PROPAGATION,
+    "freeze_backbone": True,
+    "rich_features": True,
+    "num_labels": None,
+}
+_TRAINED: dict[str, Any] = {
+    "method": "fullmatch",
+    "alignment": True,
+    "num_labels": None,
+}
+_TRAINED["num_steps"] = 1  # Until the data is known.
 _MODES: dict[str, dict[str, Any]] = {
     "head": {
         "freeze_backbone": True,
@@ -23,11 +51,12 @@ _MODES: dict[str, dict[str, Any]] = {
     },
     # USB's recipe, but each backbone has a learning rate of its own.
     "finetune": {
+        "rich_features": True,
+        "tuned_blocks": 4,
         "optimizer": "adamw",
         "learning_rate": 2e-3,
         "layer_decay": 0.65,
         "warmup_fraction": 0.025,
-        "stochastic_depth": 0.2,
         "batch_size": 8,
         "unlabeled_ratio": 1,
         "keep_checkpoints": 1,
@@ -47,21 +76,127 @@ _SCRATCH_WITHOUT_MUON = {
 _STRONG_VIEWS = 6000
 
 
-def for_mode(
-    mode: str, backbone: str | None, optimizer: str | None = None
-) -> dict[str, Any]:
-    """Returns the settings that depend on neither the data nor the weights."""
+def first_settings(
+    mode: str,
+    backbone: str | None,
+    overrides: dict[str, Any],
+    related: Sequence[epath.Path],
+    has_names: bool = False,
+) -> tuple[dict[str, Any], pretrained.Pretrained | None]:
+    """Returns the settings that are known before any image is, and the backbone.
+
+    Args:
+        mode: As `fit` takes it.
+        backbone: Likewise.
+        overrides: The user's settings, which go over the result.
+        related: Run folders of the same photos. The first one's backbone is the
+            default, since its features are known, and any may have a copy of it.
+        has_names: Whether there are class names, which suit a backbone's own size.
+    """
     if mode not in get_args(Mode):
         raise InputError(f"mode must be one of {', '.join(_MODES)}, not {mode!r}.")
     if mode == "scratch" and backbone:
         raise InputError("Training from scratch takes no backbone. Set model instead.")
-    if mode == "scratch" and optimizer not in (None, "muon"):
-        return _SHARED | _SCRATCH_WITHOUT_MUON
-    return _SHARED | {"model": f"{PRETRAINED}{backbone or BACKBONE}"} | _MODES[mode]
+    if given := overrides.keys() & _SET_BY_ARGUMENTS:
+        raise InputError(f"fit takes no {min(given)}: its arguments name the data.")
+    Config.check_names(overrides)
+    runs = {x: record.config for x in related if (record := records.find_record(x))}
+    before = next(iter(runs.values()), None)
+    chosen = _for_mode(mode, overrides, before)
+    if backbone or "model" in overrides:
+        named = f"{PRETRAINED}{BACKBONES.get(str(backbone), backbone)}"
+        chosen["model"] = as_config({"model": overrides.get("model", named)}).model
+    elif mode != "scratch":
+        chosen |= _default_backbone(before, has_names)
+    if not chosen["model"].startswith(PRETRAINED):
+        return chosen | {"rich_features": False, "tuned_blocks": None}, None
+    chosen["model"], source = _find_backbone(chosen["model"], runs)
+    return for_backbone(mode, source) | chosen, source
 
 
-def for_backbone(mode: str, source: Pretrained) -> dict[str, Any]:
-    """Returns those for a pretrained network."""
+def final_settings(
+    mode: str,
+    chosen: dict[str, Any],
+    overrides: dict[str, Any],
+    dataset: Dataset,
+    before: Config | None,
+) -> Config:
+    """Adds what depends on the data. `before` is the folder's, if it had this data."""
+    config, labels = as_config(chosen, **overrides), dataset.train.labels
+    if (
+        before
+        and before.freeze_backbone == config.freeze_backbone
+        and before.model == config.model
+    ):
+        chosen = _continuing(mode, chosen, overrides, before)
+        config = as_config(chosen, **overrides)
+    if config.method == PROPAGATION:
+        return config
+    chosen = chosen | for_devices(config, chosen["batch_size"], mesh_for(config).size)
+    sizes = len(dataset.class_names), int(np.sum(labels != UNLABELED)), len(labels)
+    chosen |= for_data(mode, *sizes, as_config(chosen, **overrides).batch_size)
+    chosen |= for_length(mode, as_config(chosen, **overrides).num_steps)
+    return as_config(chosen | {"crop_padding": config.image_size // 8}, **overrides)
+
+
+def _for_mode(
+    mode: str, overrides: dict[str, Any], before: Config | None
+) -> dict[str, Any]:
+    of_training = overrides.keys() - _NOT_OF_TRAINING
+    if overrides.get("method") == PROPAGATION and (mode != "head" or of_training):
+        cause = min(of_training) if of_training else f"the mode {mode}"
+        raise InputError(f"{PROPAGATION} trains nothing, so it cannot take {cause}.")
+    if (
+        mode == "head"
+        and not of_training
+        and overrides.get("method", PROPAGATION) == PROPAGATION
+    ):
+        return dict(_SOLVED)
+    was_scratch = before and not before.model.startswith(PRETRAINED)
+    optimizer = overrides.get(
+        "optimizer", before.optimizer if before and was_scratch else "muon"
+    )
+    if mode == "scratch" and optimizer != "muon":
+        return _TRAINED | _SCRATCH_WITHOUT_MUON
+    return _TRAINED | _MODES[mode]
+
+
+def _continuing(
+    mode: str, chosen: dict[str, Any], overrides: dict[str, Any], before: Config
+) -> dict[str, Any]:
+    """With the same photos and labels, a run goes on in the way that it began."""
+    if mode == "finetune":
+        names = ("rich_features", "tuned_blocks", "stochastic_depth", "backbone_rate")
+        return chosen | {name: before[name] for name in names}
+    if chosen["method"] == PROPAGATION != before.method and "method" not in overrides:
+        kept = {name: chosen[name] for name in ("dataset", "model", "image_size")}
+        return _TRAINED | _MODES[mode] | kept
+    return chosen
+
+
+def _default_backbone(before: Config | None, has_names: bool) -> dict[str, Any]:
+    if before and before.model.startswith(PRETRAINED):
+        return {"model": before.model, "image_size": before.image_size}
+    if jax.default_backend() == "cpu" and not has_names:
+        return {"model": DEFAULT_MODEL, "image_size": CPU_IMAGE_SIZE}
+    return {"model": DEFAULT_MODEL}
+
+
+def _find_backbone(
+    model: str, runs: dict[epath.Path, Config]
+) -> tuple[str, pretrained.Pretrained]:
+    """Returns the model's name and files: a run's copy, unless they are local."""
+    name = model.removeprefix(PRETRAINED)
+    local = files.absolute_path(name)
+    for folder, config in runs.items():
+        is_same = config.model in (model, f"{PRETRAINED}{local}")
+        if is_same and not local.exists() and backbones.has_copy(folder):
+            return config.model, pretrained.find(str(folder / layout.BACKBONE))
+    return model, pretrained.find(name)
+
+
+def for_backbone(mode: str, source: pretrained.Pretrained) -> dict[str, Any]:
+    """Returns the settings that suit a pretrained network."""
     settings: dict[str, Any] = {"image_size": source.architecture.image_size}
     if mode == "finetune":
         settings["backbone_rate"] = source.architecture.backbone_rate

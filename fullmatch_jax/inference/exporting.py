@@ -64,7 +64,11 @@ def export(
 
     run = stored.open_run(workdir, model, method)
     run.warn_if_unfinished()
-    function, variables = deployed_model(run)
+    classify, variables = deployed_model(run)
+
+    def function(variables: Any, pixels: jax.Array) -> jax.Array:
+        return classify(variables, pixels)[0]
+
     with outputs.writing(path) as partial, _without_source_paths():
         _SAVERS[format](function, variables, run.network.image_shape, partial)
     text = json.dumps(_describe(run, format), indent=2)

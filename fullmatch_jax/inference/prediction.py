@@ -11,6 +11,7 @@ from typing import Any, get_args
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
@@ -24,6 +25,7 @@ from fullmatch_jax.inference import stored
 from fullmatch_jax.methods import OwnMethod
 from fullmatch_jax.models import merge_variables
 from fullmatch_jax.models.classifier import round_kernels
+from fullmatch_jax.models.layers import unit_length
 from fullmatch_jax.runtime import batches, devices, hardware
 
 
@@ -37,6 +39,8 @@ class Predictions:
         class_names: In the order of those columns.
         calibrated: Whether the run had held-out labels to scale its confidence by.
         skipped: Why each other image could not be read, by its path.
+        unknown: `[len(paths)]`: whether an image is unlike all the training images.
+        detects_unknown: Whether the run can tell. If not, no image is `unknown`.
     """
 
     paths: list[str]
@@ -44,6 +48,8 @@ class Predictions:
     class_names: tuple[str, ...]
     calibrated: bool
     skipped: dict[str, str]
+    unknown: np.ndarray
+    detects_unknown: bool
 
     @property
     def labels(self) -> list[str]:
@@ -58,21 +64,28 @@ class Predictions:
 
 def deployed_model(
     run: stored.StoredRun, mesh: Mesh | None = None
-) -> tuple[Callable[[Any, Array], Array], Any]:
-    """Returns `probabilities(variables, uint8 images)` and its variables."""
+) -> tuple[Callable[[Any, Array], tuple[Array, Array]], Any]:
+    """Returns a function of `(variables, uint8 images)`, and its variables.
+
+    That gives the probabilities, and a score which is above 1 for an unknown image.
+    """
     model, frozen = (
         run.network.whole(mesh),
         run.network.pretrained_variables(frozen=True),
     )
     on_cpu = mesh is not None and devices.platform(mesh) == "cpu"
 
-    def probabilities(variables: Any, pixels: Array) -> Array:
+    def classify(variables: Any, pixels: Array) -> tuple[Array, Array]:
         # Accelerators would otherwise round the factors, and disagree with a CPU.
         with jax.default_matmul_precision(None if on_cpu else "highest"):
-            logits: Any = model.apply(variables, pixels)
-        return jax.nn.softmax(logits / (run.temperature or 1))
+            outputs: Any = model.apply(variables, pixels, method="classify")
+            logits, features = outputs
+            novelty = jnp.zeros(logits.shape[:1])
+            if run.novelty:
+                novelty = run.novelty.score(unit_length(features))
+        return jax.nn.softmax(logits / (run.temperature or 1)), novelty
 
-    return probabilities, merge_variables(run.variables, frozen)
+    return classify, merge_variables(run.variables, frozen)
 
 
 class Predictor:
@@ -100,6 +113,7 @@ class Predictor:
         run.warn_if_unfinished()
         self.class_names = run.record.class_names
         self.calibrated = run.temperature is not None
+        self._detects_unknown = run.novelty is not None
         self._recipe = run.record.reading.pixels
         self._network, self._shape = run.network, run.network.image_shape
 
@@ -107,7 +121,7 @@ class Predictor:
         def prepare(mesh: Mesh) -> Callable[..., np.ndarray]:
             function, variables = deployed_model(run, mesh)
             variables = round_kernels(variables, run.network.precision)
-            apply = batches.batched(function, mesh)
+            apply = batches.batched(lambda *x: jnp.column_stack(function(*x)), mesh)
             return functools.partial(apply, devices.replicate(variables, mesh))
 
         self._prepare = prepare
@@ -119,6 +133,7 @@ class Predictor:
             parts[0],
             paths=[path for x in parts for path in x.paths],
             probabilities=np.concatenate([x.probabilities for x in parts]),
+            unknown=np.concatenate([x.unknown for x in parts]),
             skipped={path: why for x in parts for path, why in x.skipped.items()},
         )
 
@@ -158,13 +173,17 @@ class Predictor:
     def _predict(self, loaded: list[tuple[str, Any]], apply: Any) -> Predictions:
         skipped = {name: x for name, x in loaded if isinstance(x, str)}
         read = [(name, x) for name, x in loaded if name not in skipped]
-        probabilities = np.empty((0, len(self.class_names)), np.float32)
+        outputs = np.empty((0, len(self.class_names) + 1), np.float32)
         if read:
-            pixels = np.stack([x for _, x in read])
-            probabilities = apply(pixels)
-        paths = [name for name, _ in read]
+            outputs = apply(np.stack([x for _, x in read]))
         return Predictions(
-            paths, probabilities, self.class_names, self.calibrated, skipped
+            paths=[name for name, _ in read],
+            probabilities=outputs[:, :-1],
+            class_names=self.class_names,
+            calibrated=self.calibrated,
+            skipped=skipped,
+            unknown=outputs[:, -1] > 1,
+            detects_unknown=self._detects_unknown,
         )
 
 

@@ -1,5 +1,6 @@
 """Runs a stored model on a dataset's images: `evaluate`, and logits for any rows."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,9 +21,6 @@ from fullmatch_jax.runtime import batches, devices
 
 # Maps the trained part's variables, images and some rows to `[len(rows), classes]`.
 ComputeLogits = Callable[[Any, Images, Any], np.ndarray]
-
-# Enough to judge a pool by, and few enough to stay quick on a CPU.
-_MAX_ROWS = 10_000
 
 
 def evaluate(workdir: files.PathLike, **overrides: Any) -> dict[str, Any]:
@@ -69,15 +67,11 @@ def evaluate(workdir: files.PathLike, **overrides: Any) -> dict[str, Any]:
     return {"step": run.step, **score(devices.replicate(run.variables, mesh))}
 
 
-def sample_rows(count: int) -> np.ndarray:
-    """Returns all of `range(count)`, or of a large one a fixed random part."""
-    return np.sort(np.random.RandomState(0).permutation(count)[:_MAX_ROWS])
-
-
-def create_logits_function(network: Network) -> ComputeLogits:
-    """Returns what runs the network, from cached features if its backbone is frozen."""
+def create_logits_function(network: Network, method: str = "__call__") -> ComputeLogits:
+    """Returns what runs the classifier's `method`, from cached features if it can."""
     mesh = devices.create_mesh()
-    apply = batches.batched(network.trained_part(mesh).apply, mesh)
+    model = network.trained_part(mesh)
+    apply = batches.batched(functools.partial(model.apply, method=method), mesh)
     encoder = network.encoder(mesh)
 
     def compute_logits(

@@ -15,6 +15,7 @@ from fullmatch_jax.data.dataset import Dataset
 from fullmatch_jax.data.photos import collection
 from fullmatch_jax.experiment.data import check_unchanged
 from fullmatch_jax.experiment.network import Network, create_method, find_source
+from fullmatch_jax.features.novelty import Novelty
 from fullmatch_jax.methods import Method, OwnMethod
 from fullmatch_jax.runs import checkpoints, layout, logs, records
 from fullmatch_jax.runtime import hosts
@@ -30,6 +31,7 @@ class StoredRun:
     step: int
     variables: dict[str, Any]  # Of the trained part.
     temperature: float | None  # None if it had no labels to calibrate on.
+    novelty: Novelty | None  # Only `fit` learns which images are unknown.
 
     def warn_if_unfinished(self) -> None:
         """Says so if training, or `fit`'s choice of a model, is yet to end."""
@@ -76,7 +78,10 @@ def open_run(
     network = Network.from_record(record, model, source, predicting)
     logged = {line["step"]: line for line in logs.read_lines(kept)}.get(step, {})
     temperature = (files.read_json(folder / layout.CHOICE) or logged).get("temperature")
-    return StoredRun(folder, record, network, step, variables, temperature)
+    novelty = None
+    if (folder / layout.NOVELTY).exists():
+        novelty = Novelty(**files.read_arrays(folder / layout.NOVELTY))
+    return StoredRun(folder, record, network, step, variables, temperature, novelty)
 
 
 def read_variables(folder: epath.Path, method: Method | None) -> tuple[int, Any]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tqdm
 
 from fullmatch_jax import outputs, terminal
@@ -21,9 +22,14 @@ def print_table(stream: Iterable[Predictions]) -> None:
         width = max(map(len, (*part.class_names, "label")))
         if i == 0:
             print(f"{'label':{width}}  confidence  path")
-        for path, label, confidence in _rows(part):
+        for (path, label, confidence), unknown in zip(
+            _rows(part), part.unknown, strict=True
+        ):
             line = f"{label:{width}}  {confidence:10.3f}  {path}"
-            print(terminal.printable(line), flush=True)
+            print(
+                terminal.printable(line + ("  (unknown)" if unknown else "")),
+                flush=True,
+            )
 
 
 def write_csv(stream: Iterable[Predictions], output: Path, every_class: bool) -> None:
@@ -39,6 +45,10 @@ def write_csv(stream: Iterable[Predictions], output: Path, every_class: bool) ->
             if every_class:
                 extra = part.probabilities.astype(float).round(6).tolist()
                 rows = [(*row, *x) for row, x in zip(rows, extra, strict=True)]
+            if part.detects_unknown:
+                text = text and f"{text.rstrip()},unknown\n"
+                flags = np.where(part.unknown, "true", "false").tolist()
+                rows = [(*row, x) for row, x in zip(rows, flags, strict=True)]
             text += spreadsheet.format_rows(rows)
             file.write(text.encode())
             bar.update(len(rows))

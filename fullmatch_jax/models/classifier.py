@@ -13,7 +13,7 @@ from fullmatch_jax.models.layers import unit_length
 
 # The length to which a frozen backbone's features are scaled, so that one learning
 # rate and one threshold suit every backbone.
-_FEATURE_LENGTH = 10
+FEATURE_LENGTH = 10
 
 
 class Output(NamedTuple):
@@ -52,10 +52,16 @@ class Classifier(nn.Module):
 
     def __call__(self, images: Array, train: bool = False) -> Array:
         """Maps uint8 `[batch, height, width, channels]` to `[batch, classes]`."""
+        return self.classify(images, train)[0]
+
+    def classify(self, images: Array, train: bool = False) -> tuple[Array, Array]:
+        """Returns the logits, and the features that the head read."""
         if self.predict is None:
-            return self.head(self.features(images, train))
+            features = self.features(images, train)
+            return self.head(features), features
         state: Any = self.get_variable("method", "state")
-        return self.predict(state, self.outputs(images, train), self.head)
+        output = self.outputs(images, train)
+        return self.predict(state, output, self.head), output.features
 
     def outputs(self, images: Array, train: bool = False) -> Output:
         """Returns all that a method's loss may read."""
@@ -68,7 +74,7 @@ class Classifier(nn.Module):
         if self.backbone:
             x = (x / 255 - jnp.array(self.mean)) / jnp.array(self.std)
             x = self.backbone(x, train)
-        return _FEATURE_LENGTH * unit_length(x) if self.fixed_length else x
+        return FEATURE_LENGTH * unit_length(x) if self.fixed_length else x
 
 
 def linear_head(num_classes: int, zeros: bool = False) -> nn.Module:

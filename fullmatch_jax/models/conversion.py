@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from fullmatch_jax.errors import InputError
 from fullmatch_jax.models.family import Tensors
 
 
@@ -18,12 +19,20 @@ def convert_layer(tensors: Tensors, name: str) -> dict[str, np.ndarray]:
     return layer
 
 
-def resize_positions(positions: np.ndarray, side: int) -> np.ndarray:
-    """Resizes the square grid that follows the class token's row, as PyTorch does.
+def convert_patches(tensors: Tensors, name: str) -> dict[str, np.ndarray]:
+    """Converts the convolution that embeds patches to a dense layer."""
+    layer = convert_layer(tensors, name)
+    return layer | {"kernel": layer["kernel"].reshape(-1, len(layer["bias"]))}
+
+
+def resize_positions(positions: np.ndarray, image_size: int, patch: int) -> np.ndarray:
+    """Resizes a square grid of `[patches, width]` embeddings, as PyTorch does.
 
     JAX's and Pillow's bicubic kernels have another shape than PyTorch's.
     """
-    old = math.isqrt(len(positions) - 1)
+    if image_size < patch:
+        raise InputError(f"image_size must be at least a patch, {patch} pixels.")
+    old, side = math.isqrt(len(positions)), image_size // patch
     centers = (np.arange(side)[:, None] + 0.5) * old / side - 0.5
     taps = np.floor(centers).astype(int) + np.arange(-1, 3)
     x = np.abs(taps - centers)
@@ -32,6 +41,6 @@ def resize_positions(positions: np.ndarray, side: int) -> np.ndarray:
         x <= 1, (1.25 * x - 2.25) * x**2 + 1, -0.75 * (x - 1) * (x - 2) ** 2
     )
     matrix = np.einsum("it,itj->ij", weights, np.eye(old)[taps.clip(0, old - 1)])
-    grid = positions[1:].reshape(old, old, -1)
+    grid = positions.reshape(old, old, -1)
     grid = np.einsum("ia,jb,abc->ijc", matrix, matrix, grid, optimize=True)
-    return np.concatenate([positions[:1], grid.reshape(side**2, -1)], dtype=np.float32)
+    return grid.reshape(side**2, -1).astype(np.float32)

@@ -35,11 +35,12 @@ class PretrainedArchitecture(NamedTuple):
     """A backbone whose weights PyTorch saved.
 
     Attributes:
-        build: Makes its Flax module.
+        build: Makes its Flax module, which has the attribute `is_rich`.
         layer_order: Its blocks' names from input to output, for layer-wise decay.
         convert: Maps `(tensors, image_size)` to that module's variables.
         sizes: The numbers that decide its output, for the run's fingerprint.
         width: The number of features.
+        rich_width: Their number with `is_rich`.
         stride: The side of the square of pixels that becomes one position.
         mean: Of the pixels that it learned from, from 0 to 1.
         std: Their standard deviation.
@@ -47,6 +48,9 @@ class PretrainedArchitecture(NamedTuple):
         backbone_rate: The fraction of the head's learning rate at which it fine-tunes.
         cpu_batch_pixels: How many pixels a CPU device best takes at once, for each
             precision in which that differs from what suits a float32 convolution.
+        prefix: What the names of the tensors that `convert` needs start with.
+        embed_text: If it also learned from text, maps `(tensors, SentencePiece
+            model, texts)` to `[texts, width]` features like those of their images.
     """
 
     build: Build
@@ -54,12 +58,15 @@ class PretrainedArchitecture(NamedTuple):
     convert: Callable[[Tensors, int], dict[str, Any]]
     sizes: tuple[Any, ...]
     width: int
+    rich_width: int
     stride: int
     mean: tuple[float, ...]
     std: tuple[float, ...]
     image_size: int
     backbone_rate: float
     cpu_batch_pixels: Mapping[str, int] = {}
+    prefix: str = ""
+    embed_text: Callable[[Tensors, bytes, Sequence[str]], np.ndarray] | None = None
 
 
 class Family(NamedTuple):

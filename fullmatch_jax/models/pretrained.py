@@ -1,14 +1,18 @@
 """Pretrained backbones, from the files that transformers and timm save."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
 import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 import safetensors
+import safetensors.numpy
 from etils import epath
 
 from fullmatch_jax import files
@@ -17,9 +21,12 @@ from fullmatch_jax.models import registry
 from fullmatch_jax.models.family import PretrainedArchitecture
 
 _CONFIG, _PREPROCESSOR = "config.json", "preprocessor_config.json"
-WEIGHTS = "model.safetensors"
-_FILES = [_CONFIG, _PREPROCESSOR, WEIGHTS]
+WEIGHTS, _TOKENIZER = "model.safetensors", "spiece.model"
+_FILES = [_CONFIG, _PREPROCESSOR, WEIGHTS, _TOKENIZER]
 _FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
+_hashes: dict[
+    Any, Any
+] = {}  # Of weights by `_identity`, as a refit has no time for it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,35 +38,81 @@ class Pretrained:
 
     def load_variables(self, image_size: int) -> dict[str, Any]:
         """Returns the backbone's variables for square images, as a classifier's."""
-        path = self.folder / WEIGHTS
-        try:
-            # Its loader for NumPy does not know bfloat16.
-            tensors = {
-                name: np.frombuffer(x["data"], _FLOATS[x["dtype"]])
-                .reshape(x["shape"])
-                .astype(np.float32)
-                for name, x in safetensors.deserialize(path.read_bytes())
-                if x["dtype"] in _FLOATS
-            }
-            variables = self.architecture.convert(tensors, image_size)
-        except (safetensors.SafetensorError, KeyError) as error:
-            raise InputError(f"Cannot use the weights in {path}: {error!r}") from error
+        path, kind = self.folder / WEIGHTS, self.architecture
+        with _explaining_damage(path):
+            variables = kind.convert(_read_tensors(path, kind.prefix), image_size)
         return {kind: {"backbone": tree} for kind, tree in variables.items()}
+
+    def embed_text(self, texts: Sequence[str]) -> np.ndarray:
+        """Returns `[len(texts), width]` features. A run's copy has no text tower."""
+        path, tokenizer = self.folder / WEIGHTS, self.folder / _TOKENIZER
+        assert self.architecture.embed_text
+        if not tokenizer.exists():
+            raise InputError(f"Class names need the backbone's {tokenizer}.")
+        with _explaining_damage(path):
+            tensors = _read_tensors(path)
+            return self.architecture.embed_text(tensors, tokenizer.read_bytes(), texts)
 
     @functools.cached_property
     def fingerprint(self) -> str:
         """A hash of all that decides the backbone's output."""
-        digest = hashlib.sha256((self.folder / WEIGHTS).read_bytes())
-        kind = self.architecture
+        kind, digest = self.architecture, self._hash_weights().copy()
         digest.update(repr((kind.sizes, kind.mean, kind.std)).encode())
         return digest.hexdigest()[:16]
 
     def copy_to(self, folder: epath.Path) -> None:
-        """Copies the files. The weights come last, and so mark a whole copy."""
+        """Copies all but a text tower. The weights come last, and mark a whole copy."""
         folder.mkdir(exist_ok=True)
-        for name in _FILES:
-            if (self.folder / name).exists() and not (folder / name).exists():
+        for name in (_CONFIG, _PREPROCESSOR):
+            if (self.folder / name).exists():
                 files.write_whole(folder / name, (self.folder / name).read_bytes())
+        path, prefix = self.folder / WEIGHTS, self.architecture.prefix
+        files.write_whole(
+            folder / WEIGHTS,
+            safetensors.numpy.save(_read_tensors(path, prefix))
+            if prefix
+            else path.read_bytes(),
+        )
+        _hashes[_identity(folder / WEIGHTS)] = self._hash_weights()
+
+    def _hash_weights(self) -> Any:
+        path, prefix = self.folder / WEIGHTS, self.architecture.prefix
+        if (key := _identity(path)) not in _hashes:
+            digest = hashlib.sha256(b"" if prefix else path.read_bytes())
+            with _explaining_damage(path):
+                for _, x in (
+                    sorted(_read_tensors(path, prefix).items()) if prefix else ()
+                ):
+                    digest.update(x.data)
+            _hashes[key] = digest
+        return _hashes[key]
+
+
+def _identity(path: epath.Path) -> Any:
+    """Returns what changes when a file does, but not when it gets a hard link."""
+    if files.in_bucket(path):
+        return files.stamp(str(path))
+    status = Path(path).stat()
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _read_tensors(path: epath.Path, prefix: str = "") -> dict[str, np.ndarray]:
+    # Its loader for NumPy does not know bfloat16.
+    return {
+        name: np.frombuffer(x["data"], _FLOATS[x["dtype"]])
+        .reshape(x["shape"])
+        .astype(np.float32, copy=False)
+        for name, x in safetensors.deserialize(path.read_bytes())
+        if x["dtype"] in _FLOATS and name.startswith(prefix)
+    }
+
+
+@contextlib.contextmanager
+def _explaining_damage(path: epath.Path) -> Iterator[None]:
+    try:
+        yield
+    except (safetensors.SafetensorError, KeyError) as error:
+        raise InputError(f"Cannot use the weights in {path}: {error!r}") from error
 
 
 def find(name: str, always_normalize: bool = False) -> Pretrained:

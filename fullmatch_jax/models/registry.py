@@ -4,10 +4,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from fullmatch_jax.errors import InputError
-from fullmatch_jax.models import resnet, shallow, vit, wide_resnet
+from fullmatch_jax.models import resnet, shallow, siglip, vit, wide_resnet
 from fullmatch_jax.models.family import Architecture, PretrainedArchitecture
 
-FAMILIES = (wide_resnet.FAMILY, resnet.FAMILY, shallow.FAMILY, vit.FAMILY)
+FAMILIES = (
+    wide_resnet.FAMILY,
+    resnet.FAMILY,
+    shallow.FAMILY,
+    vit.FAMILY,
+    siglip.FAMILY,
+)
 NAMES = ", ".join(family.names for family in FAMILIES if family.names)
 HUB_NAMES = ", or ".join(family.hub_names for family in FAMILIES if family.hub_names)
 

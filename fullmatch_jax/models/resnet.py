@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import traverse_util
 from jax import Array
 
+from fullmatch_jax.models import rich
 from fullmatch_jax.models.conversion import convert_layer
 from fullmatch_jax.models.family import (
     Architecture,
@@ -73,6 +74,7 @@ class ResNet(nn.Module):
     bottleneck: bool
     layers: Layers
     frozen_statistics: bool = False
+    is_rich: bool = False
 
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
@@ -81,6 +83,7 @@ class ResNet(nn.Module):
         x = self.layers.convolution(64, 7, 2, name="stem")(x)
         x = nn.relu(BatchNorm(train, _EPSILON, name="stem_norm")(x))
         x = self.layers.max_pool(x)
+        stages = []
         for i, num_blocks in enumerate(self.blocks_per_stage):
             for j in range(num_blocks):
                 x = block(
@@ -91,7 +94,9 @@ class ResNet(nn.Module):
                     layers=self.layers,
                     name=f"stage{i + 1}_block{j + 1}",
                 )(x)
-        return x.mean(axis=(1, 2), dtype=jnp.float32)
+            stages.append(x.reshape(x.shape[0], -1, x.shape[-1]))
+        own = x.mean(axis=(1, 2), dtype=jnp.float32)
+        return rich.rich_features(own, *rich.tapped(stages)) if self.is_rich else own
 
 
 def _from_name(name: str) -> Architecture | None:
@@ -105,13 +110,15 @@ def _from_name(name: str) -> Architecture | None:
 def _from_hub(settings: Mapping[str, Any]) -> PretrainedArchitecture | None:
     if not (sizes := SIZES.get(settings.get("architecture", ""))):
         return None
+    width = 2048 if sizes.bottleneck else 512
     return PretrainedArchitecture(
         # A fine-tuning batch is too small to give better statistics than these.
         build=lambda layers, _: ResNet(*sizes, layers, frozen_statistics=True),
         layer_order=stage_blocks(sizes.blocks_per_stage),
         convert=lambda tensors, _: _convert(tensors, sizes),
         sizes=tuple(sizes),
-        width=2048 if sizes.bottleneck else 512,
+        width=width,
+        rich_width=rich.rich_width(width, width // 4, width // 2, width),
         stride=32,
         mean=tuple(settings["pretrained_cfg"]["mean"]),
         std=tuple(settings["pretrained_cfg"]["std"]),

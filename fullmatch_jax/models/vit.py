@@ -3,19 +3,23 @@
 import functools
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from fullmatch_jax.errors import InputError
-from fullmatch_jax.models.conversion import convert_layer, resize_positions
+from fullmatch_jax.models import rich, transformer
+from fullmatch_jax.models.conversion import (
+    convert_layer,
+    convert_patches,
+    resize_positions,
+)
 from fullmatch_jax.models.family import Family, PretrainedArchitecture, Tensors
 from fullmatch_jax.models.layers import Layers
+from fullmatch_jax.models.transformer import MLP_IN, MLP_OUT, Block, Sizes
 
-_MLP_IN, _MLP_OUT = "widen", "narrow"  # Their names in released checkpoints.
 # Our name for each layer of a block, then ViT's and DINOv2's.
 _TRANSFORMER_LAYERS = {
     "norm1": ("layernorm_before", "norm1"),
@@ -24,59 +28,12 @@ _TRANSFORMER_LAYERS = {
     "value": ("attention.attention.value",) * 2,
     "output": ("attention.output.dense",) * 2,
     "norm2": ("layernorm_after", "norm2"),
-    _MLP_IN: ("intermediate.dense", "mlp.fc1"),
-    _MLP_OUT: ("output.dense", "mlp.fc2"),
+    MLP_IN: ("intermediate.dense", "mlp.fc1"),
+    MLP_OUT: ("output.dense", "mlp.fc2"),
 }
 _IMAGENET = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)}
 # What transformers' image processors use where their file is silent.
 _NORMALIZATION = {"dinov2": _IMAGENET, "vit": dict.fromkeys(_IMAGENET, (0.5,) * 3)}
-
-
-class Sizes(NamedTuple):
-    """What tells one Vision Transformer from another."""
-
-    patch: int
-    width: int
-    depth: int
-    num_heads: int
-    hidden_width: int
-    epsilon: float
-    layer_scale: bool  # DINOv2 scales each residual branch by a learned vector.
-
-
-class Block(nn.Module):
-    """Attention and an MLP, each with a residual connection."""
-
-    sizes: Sizes
-    drop_rate: float
-    is_last: bool
-    layers: Layers
-
-    @nn.compact
-    def __call__(self, x: Array) -> Array:
-        sizes, dense = self.sizes, self.layers.dense
-        norm = functools.partial(nn.LayerNorm, sizes.epsilon, self.layers.dtype)
-
-        def heads(y: Array, name: str) -> Array:
-            y = dense(sizes.width, name=name)(y)
-            return y.reshape(*y.shape[:2], sizes.num_heads, -1).swapaxes(1, 2)
-
-        def branch(y: Array, name: str) -> Array:
-            if sizes.layer_scale:
-                y *= self.param(name, nn.initializers.ones, (sizes.width,))
-            # Stochastic depth: each image skips the branch at random.
-            return nn.Dropout(self.drop_rate, (1, 2), deterministic=False)(y)
-
-        y = norm(name="norm1")(x)
-        keys, values = heads(y, "key"), heads(y, "value")
-        if self.is_last:  # Only the class token is read after this block.
-            x, y = x[:, :1], y[:, :1]
-        y = _attend(heads(y, "query"), keys, values).swapaxes(1, 2)
-        x += branch(dense(sizes.width, name="output")(y.reshape(x.shape)), "scale1")
-
-        y = dense(sizes.hidden_width, name=_MLP_IN)(norm(name="norm2")(x))
-        y = dense(sizes.width, name=_MLP_OUT)(_gelu(y))
-        return x + branch(y, "scale2")
 
 
 class VisionTransformer(nn.Module):
@@ -87,62 +44,50 @@ class VisionTransformer(nn.Module):
         stochastic_depth: The chance that a training image skips a branch of the last
             block. It falls linearly to 0 at the first.
         layers: The precision, and whether to rematerialize.
+        is_rich: Whether to return `rich.rich_features`.
     """
 
     sizes: Sizes
     stochastic_depth: float
     layers: Layers
+    is_rich: bool = False
 
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
-        patch, width, depth = self.sizes.patch, self.sizes.width, self.sizes.depth
-        batch, rows, columns = x.shape[0], x.shape[1] // patch, x.shape[2] // patch
-        x = x[:, : rows * patch, : columns * patch]
-        x = x.reshape(batch, rows, patch, columns, -1).swapaxes(2, 3)
-        embed = self.layers.dense(width, name="stem")
-        x = embed(x.reshape(batch, rows * columns, -1)).astype(jnp.float32)
-
+        width, depth = self.sizes.width, self.sizes.depth
+        x = transformer.embed_patches(x, self.sizes, self.layers)
         small = nn.initializers.normal(0.02)
         token = self.param("stem_token", small, (width,))
-        x = jnp.concatenate([jnp.broadcast_to(token, (batch, 1, width)), x], axis=1)
+        x = jnp.concatenate(
+            [jnp.broadcast_to(token, (x.shape[0], 1, width)), x], axis=1
+        )
         x += self.param("stem_positions", small, x.shape[1:])
+        patches = []
         for i in range(depth):
             x = self.layers.block(Block)(
                 self.sizes,
+                self.layers,
                 drop_rate=train * self.stochastic_depth * i / max(depth - 1, 1),
-                is_last=i == depth - 1,
-                layers=self.layers,
+                first_token_only=i == depth - 1 and not self.is_rich,
                 name=f"block{i + 1}",
             )(x)
-        return nn.LayerNorm(self.sizes.epsilon, name="norm")(x[:, 0])
-
-
-def _attend(queries: Array, keys: Array, values: Array) -> Array:
-    """Attends over `[batch, heads, tokens, width]`, a CPU's fastest layout."""
-    scores = (queries * queries.shape[-1] ** -0.5) @ keys.swapaxes(2, 3)
-    return nn.softmax(scores.astype(jnp.float32)).astype(values.dtype) @ values
-
-
-def _gelu(x: Array) -> Array:
-    """The exact GELU. JAX's goes through erfc, which costs several times as much."""
-    return 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5))
+            patches.append(x[:, 1:])
+        own = nn.LayerNorm(self.sizes.epsilon, name="norm")(x[:, 0])
+        return rich.rich_features(own, *rich.tapped(patches)) if self.is_rich else own
 
 
 def _convert(sizes: Sizes, tensors: Tensors, image_size: int) -> dict[str, Any]:
     """Converts a ViT or DINOv2, with its positions resized for `image_size`."""
-    if image_size < sizes.patch:
-        raise InputError(f"image_size must be at least a patch, {sizes.patch} pixels.")
     tensors = {
         name.removeprefix("vit.").removeprefix("dinov2."): x
         for name, x in tensors.items()
     }
-    stem = convert_layer(tensors, "embeddings.patch_embeddings.projection")
+    positions = tensors["embeddings.position_embeddings"][0]
+    grid = resize_positions(positions[1:], image_size, sizes.patch)
     params = {
-        "stem": stem | {"kernel": stem["kernel"].reshape(-1, sizes.width)},
+        "stem": convert_patches(tensors, "embeddings.patch_embeddings.projection"),
         "stem_token": tensors["embeddings.cls_token"].ravel(),
-        "stem_positions": resize_positions(
-            tensors["embeddings.position_embeddings"][0], image_size // sizes.patch
-        ),
+        "stem_positions": np.concatenate([positions[:1], grid]),
         "norm": convert_layer(tensors, "layernorm"),
     }
     for i in range(sizes.depth):
@@ -184,6 +129,7 @@ def _from_hub(settings: Mapping[str, Any]) -> PretrainedArchitecture | None:
         convert=functools.partial(_convert, sizes),
         sizes=tuple(sizes),
         width=width,
+        rich_width=rich.rich_width(*[width] * 4),
         stride=sizes.patch,
         mean=tuple(pixels["image_mean"]),
         std=tuple(pixels["image_std"]),

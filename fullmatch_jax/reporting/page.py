@@ -96,6 +96,7 @@ def _describe(
         "result": files.read_json(folder / layout.RESULT),
         "warnings": [],
     }
+    shown["warnings"] += shown["result"].get("warnings", [])
     if last.get("accepted", 1) < _NOTHING_ACCEPTED:
         shown["warnings"].append(
             f"Almost nothing is accepted: {last['accepted']:.1%} of the unlabeled "
@@ -107,8 +108,11 @@ def _describe(
         return shown | {"missing": str(error)}
 
     names, train = record.class_names, findings.dataset.train
-    labeled = class_fractions(train.labels[findings.labeled_indices], len(names))
-    if collapse := find_collapse(findings.fractions, labeled, names, "the labels have"):
+    given = train.labels[findings.labeled_indices]
+    collapse = len(set(given)) == len(names) and find_collapse(
+        findings.fractions, class_fractions(given, len(names)), names, "the labels have"
+    )
+    if collapse:
         shown["warnings"].append(
             f"The model {collapse}. Unless the images are that uneven, label more of "
             "the classes that lose."

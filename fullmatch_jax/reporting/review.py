@@ -13,11 +13,14 @@ from fullmatch_jax.data.dataset import Dataset
 from fullmatch_jax.data.images import load_images
 from fullmatch_jax.evaluation.collapse import class_fractions
 from fullmatch_jax.experiment.data import create_augmenter, source_shape
+from fullmatch_jax.features.geometry import sample_rows
 from fullmatch_jax.inference import scoring, stored
 from fullmatch_jax.runs import layout
 from fullmatch_jax.runtime import devices
 
 _NUM_VIEWS = 6
+_MAX_ROWS = 10_000  # Enough to judge a pool by, and few enough for a CPU.
+_WRONG_LABELS = 0.1  # The fraction that is assumed.
 
 
 class Guess(NamedTuple):
@@ -47,7 +50,7 @@ class Review(NamedTuple):
     uncertain: list[
         Guess
     ]  # Unlabeled images, taking each pair of top two classes in turn.
-    doubtful: list[Guess]  # Labeled images that the model puts in another class.
+    doubtful: list[Guess]  # Labeled images whose label is more likely wrong than right.
     views: dict[str, np.ndarray]  # Some images' weak and strong views.
 
 
@@ -60,7 +63,7 @@ def review(run: stored.StoredRun) -> Review:
     def calibrated(logits: np.ndarray) -> np.ndarray:
         return scipy.special.softmax(logits.astype(float) / (run.temperature or 1), 1)
 
-    rows = scoring.sample_rows(len(dataset.train.labels))
+    rows = np.sort(sample_rows(len(dataset.train.labels), _MAX_ROWS))
     pool = calibrated(compute_logits(run.variables, dataset.train.images, rows))
     is_labeled = np.isin(rows, labeled)
     checked, checked_probabilities, held_out = rows[is_labeled], pool[is_labeled], None
@@ -73,15 +76,11 @@ def review(run: stored.StoredRun) -> Review:
         held_out = HeldOut("cross-validation", labels, checked_probabilities)
     if name := next((x for x in ("test", "val") if x in dataset.held_out), None):
         split = dataset.held_out[name]
-        some = scoring.sample_rows(len(split.labels))
+        some = sample_rows(len(split.labels), _MAX_ROWS)
         logits = compute_logits(run.variables, split.images, some)
         held_out = HeldOut(name, split.labels[some], calibrated(logits))
 
-    given = dataset.train.labels[checked]
-    support = checked_probabilities[np.arange(len(given)), given]
-    doubts = [
-        i for i in support.argsort() if checked_probabilities[i].argmax() != given[i]
-    ]
+    doubts = find_doubtful(checked_probabilities, dataset.train.labels[checked])
     unlabeled, guesses = rows[~is_labeled], pool[~is_labeled]
     top2 = np.argpartition(-guesses, 1)[:, :2]
     first, second = np.take_along_axis(guesses, top2, axis=1).T
@@ -97,6 +96,20 @@ def review(run: stored.StoredRun) -> Review:
         _guesses(checked, checked_probabilities, doubts),
         _views(run, dataset, rows[:: math.ceil(len(rows) / _NUM_VIEWS)]),
     )
+
+
+def find_doubtful(probabilities: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Returns the rows whose label is more likely wrong than right, the worst first.
+
+    Args:
+        probabilities: `[count, classes]`, calibrated, from models that held it out.
+        labels: `[count]`: the given classes.
+    """
+    support = probabilities[np.arange(len(labels)), labels]
+    chance_of_slip = _WRONG_LABELS / (probabilities.shape[1] - 1)
+    is_doubtful = chance_of_slip * (1 - support) > (1 - _WRONG_LABELS) * support
+    rows = np.flatnonzero(is_doubtful)
+    return rows[support[rows].argsort()]
 
 
 def _guesses(
@@ -118,6 +131,8 @@ def _views(
     run: stored.StoredRun, dataset: Dataset, rows: np.ndarray
 ) -> dict[str, np.ndarray]:
     config = run.network.config
+    if (run.folder / layout.HEAD).exists():  # It learned from no augmented view.
+        return {}
     shape = source_shape(config, dataset.num_channels)
     if encoder := run.network.encoder(devices.create_mesh()):
         pixels = load_images(dataset.train.images, list(rows), run.network.image_shape)

@@ -147,7 +147,13 @@ class Checkpoints:
 def read_latest(
     folder: epath.Path, method_state: Any = None
 ) -> tuple[int, dict[str, Any]]:
-    """Returns the step and `restore_variables` of a run's newest checkpoint."""
+    """Returns the step and `restore_variables` of a run's newest checkpoint.
+
+    A head that `fit` solved for counts as one of step 0.
+    """
+    if (folder / layout.HEAD).exists():
+        head = files.read_arrays(folder / layout.HEAD)
+        return 0, {"params": {"head": head}, "batch_stats": {}}
     # Orbax would create the folder of checkpoints if there were none.
     if not any(x.name.isdigit() for x in folder.glob(f"{layout.CHECKPOINTS}/*")):
         raise InputError(f"{folder} has no checkpoint.")

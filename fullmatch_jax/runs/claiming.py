@@ -11,7 +11,7 @@ from etils import epath
 
 from fullmatch_jax import files
 from fullmatch_jax.errors import InputError
-from fullmatch_jax.runs import layout, records
+from fullmatch_jax.runs import earlier, layout, records
 from fullmatch_jax.runtime import hosts
 
 
@@ -21,18 +21,23 @@ def claim(
     record: records.Record,
     labeled_indices: np.ndarray,
     labels: np.ndarray,
+    replacing: bool = False,
 ) -> Iterator[None]:
     """Locks the folder, and records the experiment unless it holds another.
 
-    All hosts must call this, and the first one writes.
+    With `replacing`, that other is set aside. All hosts must call this, and
+    the first one writes.
     """
     with contextlib.ExitStack() as stack:
         with hosts.together():
             if hosts.is_first():
                 folder.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(_lock(folder))
-        records.check_settings(folder, record.config)
-        records.check_data(folder, record)
+        if replacing:
+            earlier.set_aside(folder, record)
+        else:
+            records.check_settings(folder, record.config)
+            records.check_data(folder, record)
         if jax.process_count() > 1:
             _check_visible_to_all(folder)
         with hosts.together():

@@ -22,6 +22,25 @@ SKIPPED = "skipped.csv"
 CROSS_VALIDATION = "cross_validation.npy"
 LABELS_ONLY = "labels_only"  # The run folder of the second model.
 CHOICE = "choice.json"
+HEAD = "head.npz"  # One that was solved for, in place of checkpoints.
+NOVELTY = "novelty.npz"
+EARLIER = "earlier"  # The fits that this one replaced, as run folders 1, 2 and so on.
+
+# A new fit writes over the first of these, and removes the second in their order.
+KEPT_FILES = (RECORD, LABELED_INDICES, LABELS, PHOTOS, SKIPPED, BACKBONE)
+MODEL_FILES = (
+    RESULT,
+    CHECKPOINTS,
+    HEAD,
+    CHOICE,
+    NOVELTY,
+    CROSS_VALIDATION,
+    LABELS_ONLY,
+    METRICS,
+    TENSORBOARD,
+    DAMAGED_CHECKPOINTS,
+    REPORT,
+)
 
 
 def is_run(folder: files.PathLike) -> bool:

@@ -31,7 +31,17 @@ def _from_version_4(record: Json) -> Json:
     return record | {"precision": "float32"}
 
 
-_MIGRATIONS = (_from_version_1, _from_version_2, _from_version_3, _from_version_4)
+def _from_version_5(record: Json) -> Json:
+    return record | {"config": {"rich_features": False} | record["config"]}
+
+
+_MIGRATIONS = (
+    _from_version_1,
+    _from_version_2,
+    _from_version_3,
+    _from_version_4,
+    _from_version_5,
+)
 FORMAT_VERSION = len(_MIGRATIONS) + 1
 
 

@@ -132,16 +132,26 @@ def check_data(folder: epath.Path, record: Record) -> None:
     with hosts.together():
         if not (stored := hosts.is_first() and find_record(folder)):
             return
-        there, here = stored.fingerprints, record.fingerprints
-        differences = [
-            f"the {part} has fingerprint {there.get(part)} there and "
-            f"{here.get(part)} here"
-            for part in sorted(there | here)
-            if there.get(part) != here.get(part)
-        ]
-        if renamed := sorted(set(stored.class_names) ^ set(record.class_names)):
-            differences.append(f"only one of them has the class {renamed[0]!r}")
-        _refuse(folder, differences)
+        _refuse(folder, _changed_data(stored, record))
+
+
+def differ(stored: Record, record: Record) -> bool:
+    """Says whether two records are of different experiments."""
+    return bool(
+        _changed_settings(stored.config, record.config) or _changed_data(stored, record)
+    )
+
+
+def _changed_data(stored: Record, record: Record) -> list[str]:
+    there, here = stored.fingerprints, record.fingerprints
+    differences = [
+        f"the {part} has fingerprint {there.get(part)} there and {here.get(part)} here"
+        for part in sorted(there | here)
+        if there.get(part) != here.get(part)
+    ]
+    if renamed := sorted(set(stored.class_names) ^ set(record.class_names)):
+        differences.append(f"only one of them has the class {renamed[0]!r}")
+    return differences
 
 
 def _changed_settings(there: Config, here: Config) -> list[str]:

@@ -41,6 +41,10 @@ def create_optimizer(
             optax.add_decayed_weights(config.weight_decay, _decayed),
             optax.sgd(schedule, config.momentum, nesterov=True),
         )
+    if config.tuned_blocks:
+        optimizer = _freeze_below(
+            optimizer, (layer_order or ())[: -config.tuned_blocks]
+        )
     if config.layer_decay == config.backbone_rate == 1:
         return optimizer
     if config.layer_decay != 1 and layer_order is None:
@@ -85,6 +89,21 @@ def _decayed(params: Any) -> Any:
     """Marks the kernels: all matrices but a transformer's positions."""
     return jax.tree.map_with_path(
         lambda path, x: x.ndim > 1 and path[-1].key != "stem_positions", params
+    )
+
+
+def _freeze_below(
+    optimizer: optax.GradientTransformation, blocks: Sequence[str]
+) -> optax.GradientTransformation:
+    """Freezes the stem and those blocks, so that XLA drops their backward pass."""
+
+    def is_frozen(path: Any, _: jax.Array) -> bool:
+        part, layer = path[0].key, path[1].key
+        return part == "backbone" and (layer in blocks or layer.startswith("stem"))
+
+    return optax.partition(
+        {False: optimizer, True: optax.set_to_zero()},
+        lambda params: jax.tree.map_with_path(is_frozen, params),
     )
 
 

@@ -24,7 +24,8 @@ from fullmatch_jax.experiment.network import (
     create_method,
     find_source,
 )
-from fullmatch_jax.runs import claiming, layout, records
+from fullmatch_jax.models.pretrained import Pretrained
+from fullmatch_jax.runs import backbones, claiming, records
 from fullmatch_jax.runtime import hosts
 
 
@@ -75,15 +76,20 @@ def open_experiment(
     own_method: methods.OwnMethod | None = None,
     own_backbone: nn.Module | None = None,
     precision: Precision | None = None,
+    source: Pretrained | None = None,
+    replacing: bool = False,
 ) -> Experiment:
     """Loads an experiment's data and finds its network. This writes no run.
 
-    A new run records `precision`, or else the one that suits this machine.
+    A new run records `precision`, or else the one that suits this machine. A `source`
+    has the config's backbone. With `replacing`, any run in the folder is ignored.
     """
     config = with_absolute_paths(as_config(config))
     folder = files.absolute_path(workdir or records.default_path(config))
-    records.check_settings(folder, config)
-    stored = records.find_record(folder)
+    stored = None
+    if not replacing:
+        records.check_settings(folder, config)
+        stored = records.find_record(folder)
     config = _complete(config, stored)
 
     stored_reading = stored.reading if stored else None
@@ -92,7 +98,7 @@ def open_experiment(
         stored_reading or data.dataset.reading,
         data.dataset.class_names,
     )
-    source = hosts.first_then_rest(
+    source = source or hosts.first_then_rest(
         lambda: find_source(config, folder, reading, prefer_copy=False)
     )
     method = _create_method(config, data, own_method)
@@ -111,20 +117,23 @@ def open_experiment(
         precision=stored.precision if stored else precision,
     )
     hosts.check_equal(fingerprints)
-    records.check_data(folder, record)
+    if not replacing:
+        records.check_data(folder, record)
     network = Network.from_record(record, own_backbone, source, method)
     is_new = hosts.gather(stored is None)[0]
     return Experiment(folder, record, data, network, own_method, is_new)
 
 
 @contextlib.contextmanager
-def claim(experiment: Experiment) -> Iterator[None]:
+def claim(experiment: Experiment, replacing: bool = False) -> Iterator[None]:
     """Locks the run folder and records the experiment, for as long as it trains."""
     folder, source = experiment.folder, experiment.network.source
     data = experiment.data
-    with claiming.claim(folder, experiment.record, data.labeled_indices, data.labels):
+    with claiming.claim(
+        folder, experiment.record, data.labeled_indices, data.labels, replacing
+    ):
         if source and hosts.is_first():
-            source.copy_to(folder / layout.BACKBONE)
+            backbones.store(source, folder)
         yield
 
 

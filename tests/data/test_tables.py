@@ -28,7 +28,7 @@ def read(tmp_path):
         rows, _ = label_table.read_labels(
             str(path), label_table.TableOptions(**options)
         )
-        return [(os.path.relpath(x.path, tmp_path), *x[1:]) for x in rows]
+        return [(os.path.relpath(x.path, tmp_path), *x[1:3]) for x in rows]
 
     return read
 
@@ -212,4 +212,4 @@ def test_a_written_label_is_no_formula_and_reads_back(tmp_path_factory, label):
     path.write_text(text)
     path.with_name("-a.png").touch()
     rows, _ = label_table.read_labels(str(path), label_table.TableOptions())
-    assert rows == [(str(path.with_name("-a.png")), label, None)]
+    assert rows == [(str(path.with_name("-a.png")), label, None, None)]

@@ -6,6 +6,7 @@ import json
 import shutil
 
 import numpy as np
+import optax
 import pytest
 from PIL import Image
 
@@ -28,7 +29,8 @@ def test_the_result_is_what_predict_and_evaluate_find(root):
     assert result["top1"] == pytest.approx(top1) == result["semi_supervised_top1"]
     assert fullmatch_jax.evaluate(root / "run")["top1"] == pytest.approx(top1)
     low, high = result["labels_only_interval"]
-    assert low < result["labels_only_top1"] <= high and "too few" in result["reason"]
+    assert low < result["labels_only_top1"] <= high
+    assert "no clear difference" in result["verdict"]
     assert result["accepted"] > 0.5 and result["consistency"] > 0
     assert "accepted" not in helpers.logged(root / "run/labels_only")[-1]
     held_out = np.load(root / "run/cross_validation.npy").argmax(axis=1)
@@ -112,10 +114,11 @@ def test_two_arrays_with_one_label_each_are_enough(tmp_path):
 
 def test_fine_tuning_resumes_exactly_and_improves(root, tmp_path, monkeypatch, capsys):
     settings = SMALL | {"mode": "finetune", "num_steps": 40, "learning_rate": 0.03}
+    settings["tuned_blocks"] = 1
     settings |= {"val": root / "test", "eval_every": 1, "checkpoint_every": 20}
     fullmatch_jax.fit(root / "train", workdir=tmp_path / "whole", **settings)
     losses = [x["val_loss"] for x in helpers.logged(tmp_path / "whole")]
-    assert losses[-1] < losses[0] / 3
+    assert losses[-1] < losses[0] < np.log(3) / 3  # It starts from the fitted head.
 
     def interrupt(bar, step, values):
         if step == 25:
@@ -127,15 +130,15 @@ def test_fine_tuning_resumes_exactly_and_improves(root, tmp_path, monkeypatch, c
     fullmatch_jax.Predictor(tmp_path / "broken")
     assert "is unfinished" in capsys.readouterr().err
     run = stored.open_run(tmp_path / "broken")
-    start = run.network.pretrained_variables(frozen=False)["params"]["backbone"][
-        "stem"
-    ]["kernel"]
+    start = run.network.pretrained_variables(frozen=False)["params"]["backbone"]
+    moved = {
+        name: optax.tree.norm(optax.tree.sub(x, start[name]), ord="inf")
+        for name, x in run.variables["params"]["backbone"].items()
+    }
     assert run.step == 20 and run.temperature
-    assert (
-        0
-        < np.abs(run.variables["params"]["backbone"]["stem"]["kernel"] - start).max()
-        < 0.05
-    )
+    assert max(moved["stem"], moved["block1"]) < 1e-6 and 1e-4 < moved["block2"] < 0.05
+    with pytest.raises(InputError, match="another experiment: seed"):
+        fullmatch_jax.fit(root / "train", workdir=run.folder, seed=1, **settings)
     fullmatch_jax.fit(root / "train", workdir=tmp_path / "broken", **settings)
     helpers.assert_same_state(
         *(helpers.saved_state(tmp_path / x) for x in ("broken", "whole"))

@@ -106,7 +106,8 @@ def test_predict_writes_text_and_spares_other_files(root, tmp_path, capsys):
     cli.main([*arguments, "--every_class"])
     assert "broken.jpg" in capsys.readouterr().err
     rows = read_csv(output)
-    assert list(rows[0]) == ["path", "label", "confidence", "<b>x", "'=1+1", "été"]
+    classes = ["<b>x", "'=1+1", "été"]
+    assert list(rows[0]) == ["path", "label", "confidence", *classes, "unknown"]
     assert len(rows) == 60 and {x["label"] for x in rows} == {"<b>x", "'=1+1", "été"}
     assert all(x["confidence"] == x[x["label"]] for x in rows)
 

@@ -21,11 +21,11 @@ from fullmatch_jax.models import pretrained
 from fullmatch_jax.runtime import devices
 from fullmatch_jax.training import optimizers
 from tests import helpers
-from tests.helpers import BACKBONES
+from tests.helpers import BACKBONES, SIGLIP
 
 
-def features(name, side, precision="float32"):
-    config = as_config({"model": f"pretrained:{name}", "image_size": side})
+def features(name, side, precision="float32", **settings):
+    config = as_config({"model": f"pretrained:{name}", "image_size": side} | settings)
     network = Network(
         config, 2, 3, source=pretrained.find(str(name)), precision=precision
     )
@@ -43,23 +43,50 @@ def features(name, side, precision="float32"):
     [
         ("dinov2", 8),
         ("vit", 20),
+        ("siglip", 8),
+        (SIGLIP, 160),
         ("facebook/dinov2-small", 168),
+        ("facebook/dinov2-base", 168),
         ("timm/resnet18.a1_in1k", 224),
         ("timm/resnet50.a1_in1k", 224),
         ("google/vit-base-patch16-224", 224),
     ],
 )
 def test_a_backbone_agrees_with_pytorch_on_a_photo(name, side):
-    try:
-        folder = pretrained.find(name if "/" in name else str(BACKBONES / name)).folder
-    except InputError as error:
-        if "hub did not supply" not in str(error):
-            raise
-        pytest.skip(str(error))
+    folder = helpers.find_backbone(name).folder
     expected = np.load(BACKBONES / "features.npz")[name]
     np.testing.assert_allclose(features(folder, side), expected, rtol=0, atol=1e-3)
     error = features(folder, side, "bfloat16") - expected
     assert 1e-4 < np.linalg.norm(error) / np.linalg.norm(expected) < 0.03
+
+
+def test_siglips_text_tower_agrees_with_pytorch():
+    texts = ["a photo of a Crème-brûlée,  (small).", "long " * 80]
+    found = helpers.find_backbone(SIGLIP).embed_text(texts)
+    np.testing.assert_allclose(
+        found, np.load(BACKBONES / "features.npz")["text"], atol=1e-3
+    )
+
+
+def test_a_copy_of_siglip_is_its_image_tower(tmp_path):
+    source = helpers.find_backbone("siglip")
+    source.copy_to(files.absolute_path(tmp_path / "first"))
+    copy = shutil.copytree(tmp_path / "first", tmp_path / "copy")
+    names = safetensors.numpy.load_file(copy / "model.safetensors")
+    assert all(name.startswith("vision_model.") for name in names)
+    assert pretrained.find(str(copy)).fingerprint == source.fingerprint
+    np.testing.assert_array_equal(features(copy, 8), features(source.folder, 8))
+
+
+@pytest.mark.parametrize("name", ["dinov2", "siglip", "timm/resnet18.a1_in1k"])
+def test_rich_features_start_with_the_backbones_own(name):
+    source = helpers.find_backbone(name)
+    own, rich = (features(source.folder, 64, rich_features=x) for x in (False, True))
+    assert rich.shape == (source.architecture.rich_width,)
+    expected = own / np.linalg.norm(own) / 2**0.5
+    np.testing.assert_allclose(
+        rich[: len(own)] / np.linalg.norm(rich), expected, atol=1e-5
+    )
 
 
 @pytest.fixture

@@ -32,13 +32,14 @@ def test_a_stored_run_is_scored_and_resumed_as_it_was(version, tmp_path):
         assert result[name] == pytest.approx(last[name], rel=1e-3)
 
 
-def test_a_stored_fit_predicts_as_it_did(tmp_path):
-    run = shutil.copytree(
-        Path(__file__).parents[1] / "testdata/fit_format_2", tmp_path / "run"
-    )
+@pytest.mark.parametrize("version", [2, 6])
+def test_a_stored_fit_predicts_as_it_did(version, tmp_path):
+    stored = Path(__file__).parents[1] / "testdata" / f"fit_format_{version}"
+    run = shutil.copytree(stored, tmp_path / "run")
     found = fullmatch_jax.predict(run, helpers.stripes(6)[0])
     np.testing.assert_allclose(
         found.probabilities, np.load(run / "expected.npy"), atol=1e-4
     )
     assert found.calibrated and found.class_names == ("0", "1", "2")
+    assert found.detects_unknown == (version > 5) and not found.unknown.any()
     assert "Labels only" in fullmatch_jax.report(run).read_text()

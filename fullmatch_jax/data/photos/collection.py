@@ -7,7 +7,7 @@ run, whatever their names and formats, and however they were listed.
 import contextlib
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -29,7 +29,8 @@ _CHUNK = 256
 class Collection(NamedTuple):
     """What became of the listed photos."""
 
-    # `side`, `class_names`, and by split each image's hash, name and class.
+    # `side`, `class_names`, and by split each image's hash, name and class. If any
+    # were given, also `groups` by hash, and the classes' `descriptions`.
     manifest: dict[str, Any]
     recipe: decoding.PixelRecipe
     skipped: list[UnreadableImageError]
@@ -39,6 +40,20 @@ class Collection(NamedTuple):
     def open(self) -> Dataset:
         """Returns the photos as a dataset."""
         return reopen(self.manifest, self.recipe)
+
+    @property
+    def descriptions(self) -> list[str]:
+        """The words for each class, if the user gave any."""
+        return self.manifest.get("descriptions", [])
+
+    def group_numbers(self) -> dict[str, np.ndarray]:
+        """Returns by split a number for each image's group, or -1 for none."""
+        groups = self.manifest.get("groups", {})
+        numbers = {name: i for i, name in enumerate(sorted(set(groups.values())))}
+        return {
+            name: np.array([numbers.get(groups.get(row[0]), -1) for row in rows])
+            for name, rows in self.manifest["splits"].items()
+        }
 
     def labeled_part(self) -> "Collection":
         """Returns the same without the unlabeled images."""
@@ -80,16 +95,18 @@ def collect(
     splits: dict[str, list[Photo]],
     side: int,
     recipe: decoding.PixelRecipe | None = None,
+    descriptions: Mapping[str, str] | None = None,
 ) -> Collection:
     """Decodes "train" and perhaps "val" and "test", for a network of `side` pixels.
 
-    Unless a stored run gives the `recipe`, the training images choose it.
+    Unless a stored run gives the `recipe`, the training images choose it. With
+    `descriptions`, their keys are the classes.
     """
     order = [name for name in ("test", "val", "train") if name in splits]
     listed = [(name, photo) for name in order for photo in splits[name]]
     labeled: dict[str, Photo] = {}
     kept: dict[str, dict[str, Photo]] = {name: {} for name in order}
-    skipped, num_copies, left_out = [], 0, set()
+    skipped, num_copies, left_out, groups = [], 0, set(), {}
     recipe, digests = _store(listed, side, recipe)
     for (name, photo), digest in zip(listed, digests, strict=True):
         if isinstance(digest, UnreadableImageError):
@@ -103,17 +120,25 @@ def collect(
                 f"One image has two labels: {first.label!r} as {first.name}, and "
                 f"{photo.label!r} as {photo.name}."
             )
+        if photo.group:
+            groups[digest] = photo.group
         if any(digest in kept[other] for other in order[: order.index(name)]):
             left_out.add(digest)
             continue
         num_copies += digest in kept[name]
         if photo.label or digest not in kept[name]:
             kept[name][digest] = photo
-    _check_classes(kept, {x.label for x in splits["train"]}, skipped, len(left_out))
+    known = {x.label for x in kept["train"].values() if x.label}
+    given = {x.label for x in splits["train"] if x.label}
+    if descriptions and (unnamed := sorted(given - descriptions.keys())):
+        raise InputError(
+            f"Images have the label {unnamed[0]!r}, which is none of the classes. Name "
+            "it too or, if they are in a folder that is no class, move them out of it."
+        )
+    known = set(descriptions or known)
+    _check_classes(kept, known, given, skipped, len(left_out))
 
-    class_names = sorted(
-        {x.label for x in kept["train"].values() if x.label}, key=_natural
-    )
+    class_names = sorted(known, key=_natural)
     classes = {None: UNLABELED} | {name: i for i, name in enumerate(class_names)}
     rows = {
         name: [
@@ -122,18 +147,45 @@ def collect(
         for name, photos in kept.items()
     }
     manifest = {"side": side, "class_names": class_names, "splits": rows}
+    if groups:
+        manifest["groups"] = dict(sorted(groups.items()))
+    if descriptions:
+        manifest["descriptions"] = [descriptions[name] for name in class_names]
     return Collection(manifest, recipe, skipped, num_copies, len(left_out))
 
 
+def decode(
+    photos: Sequence[Photo], side: int
+) -> tuple[CachedImages, list[UnreadableImageError]]:
+    """Returns the photos that can be read, in their order, and the others' errors."""
+    recipe, digests = _store([("train", x) for x in photos], side, None)
+    rows = [
+        (digest, photo.name, UNLABELED)
+        for digest, photo in zip(digests, photos, strict=True)
+        if isinstance(digest, str)
+    ]
+    skipped = [x for x in digests if isinstance(x, UnreadableImageError)]
+    return CachedImages(rows, side, recipe, Cache()), skipped
+
+
 def reopen(manifest: dict[str, Any], recipe: decoding.PixelRecipe) -> Dataset:
-    """Returns the dataset that a manifest lists, which was decoded by `recipe`."""
+    """Returns the dataset that a manifest lists, which was decoded by `recipe`.
+
+    It leaves out the held-out rows that a stored manifest has as `unscored`.
+    """
     splits, cache = {}, Cache()
-    for name, rows in manifest["splits"].items():
+    given = [manifest[x] for x in ("groups", "descriptions") if x in manifest]
+    extras = [np.frombuffer(json.dumps(x).encode(), np.uint8) for x in given]
+    for name, listed in manifest["splits"].items():
+        unscored = set(manifest.get("unscored", {}).get(name, ()))
+        rows = [row for i, row in enumerate(listed) if i not in unscored]
+        if not rows and name != "train":
+            continue
         labels = np.array([label for _, _, label in rows], np.int32)
         digests = np.array([digest for digest, _, _ in rows], "S")
         pixels = CachedImages(rows, manifest["side"], recipe, cache)
         splits[name] = Split(
-            pixels, labels, fingerprint(labels, digests.view(np.uint8))
+            pixels, labels, fingerprint(labels, digests.view(np.uint8), *extras)
         )
     names, train = tuple(manifest["class_names"]), splits.pop("train")
     return Dataset(names, 3, train, splits, Reading(recipe))
@@ -141,7 +193,8 @@ def reopen(manifest: dict[str, Any], recipe: decoding.PixelRecipe) -> Dataset:
 
 def _check_classes(
     splits: dict[str, dict[str, Photo]],
-    given: set[str | None],
+    known: set[str],
+    given: set[str],
     skipped: list[UnreadableImageError],
     num_left_out: int,
 ) -> None:
@@ -150,14 +203,14 @@ def _check_classes(
         hint += f" {num_left_out} were also test or validation images."
     if skipped:
         hint += f" {len(skipped)} were unreadable, such as: {skipped[0]}"
-    known = {photo.label for photo in splits["train"].values()} - {None}
-    if lost := sorted(filter(None, given - known)):
+    if lost := sorted(given - known):
         raise InputError(f"The class {lost[0]!r} has no training image left.{hint}")
     if len(known) < 2:
         found = f"only the class {known.pop()!r}" if known else "no labels"
         raise InputError(
             f"The training images have {found}, and two classes are needed. Put each "
-            f"class's images in a folder of its own, or label them in a CSV file.{hint}"
+            f"class's images in a folder of its own, label them in a CSV file, or "
+            f"name the classes with --classes.{hint}"
         )
     for name, photos in splits.items():
         if not photos:
@@ -181,7 +234,9 @@ def _store(
     before it can decode them.
     """
 
-    def decode(photo: Photo, content: decoding.Content) -> tuple[str, dict[str, bytes]]:
+    def decode_one(
+        photo: Photo, content: decoding.Content
+    ) -> tuple[str, dict[str, bytes]]:
         image = decoding.open_image(
             content, photo.name, side, recipe or decoding.PixelRecipe()
         )
@@ -190,7 +245,7 @@ def _store(
 
     def decode_or_survey(photo: Photo, content: decoding.Content) -> tuple[Any, Any]:
         survey = decoding.survey(content, photo.name)
-        return (survey, {}) if survey else decode(photo, content)
+        return (survey, {}) if survey else decode_one(photo, content)
 
     splits, photos = zip(*listed, strict=True) if listed else ((), ())
     found = list(_each_once(decode_or_survey, photos, f"{side}"))
@@ -198,7 +253,7 @@ def _store(
     recipe = recipe or decoding.choose_recipe(
         decoding.Survey(*found[i]) for i in waiting if splits[i] == "train"
     )
-    late = _each_once(decode, [photos[i] for i in waiting], f"{side} {recipe}")
+    late = _each_once(decode_one, [photos[i] for i in waiting], f"{side} {recipe}")
     for i, digest in zip(waiting, late, strict=True):
         found[i] = digest
     return recipe, found

@@ -27,6 +27,7 @@ class Photo(NamedTuple):
     name: str  # A file's absolute path, or where an image in memory stands.
     label: str | None = None
     in_memory: np.ndarray | Image.Image | None = None
+    group: str | None = None  # Images of one group show one object.
 
     def content(self) -> decoding.Content:
         """Reads it, unless it is in memory."""
@@ -75,6 +76,7 @@ def list_splits(
     """Lists `fit`'s arguments by split, with sentences on what was found."""
     unlabeled = [unlabeled] if is_path(unlabeled) else unlabeled
     others = [val, test, *(unlabeled if isinstance(unlabeled, list | tuple) else ())]
+    others = others if any(map(is_path, (labeled, val, test))) else []
     roots = [str(files.absolute_path(x)) for x in others if is_path(x)]  # type: ignore[arg-type]
     lister, options = Lister(roots), table_options or label_table.TableOptions()
     splits = _list_labeled(labeled, "train", lister, options)
@@ -115,9 +117,9 @@ def _list_labeled(
     rows, note = label_table.read_labels(str(root), options)
     lister.note(note)
     splits: dict[str, list[Photo]] = {}
-    for path, label, split in rows:
+    for path, label, split, group in rows:
         split, label = ("train", None) if split == "unlabeled" else (split, label)
-        splits.setdefault(split or role, []).append(Photo(path, label))
+        splits.setdefault(split or role, []).append(Photo(path, label, group=group))
     return splits
 
 

@@ -25,6 +25,7 @@ _LABEL_COLUMNS = (
 _SPLIT_COLUMN = re.compile(r"split|is[ _]?(train(ing)?|valid(ation)?|val|test)", re.I)
 # These mean a split if they hold one's name, and any other if it holds nothing else.
 _MAYBE_SPLIT_COLUMN = re.compile(r"(sub|data ?)?set|usage|partition|phase|stage", re.I)
+_GROUP_COLUMN = re.compile(r"group([ _]?(id|name))?", re.I)
 _INDEX_COLUMN = re.compile(r"|id|index|Unnamed: 0", re.I)
 _TRUE, _FALSE = {"1", "1.0", "true"}, {"0", "0.0", "false"}
 _ANY_ENDING = re.compile(r"\.[A-Za-z]\w\w$")
@@ -41,11 +42,12 @@ class TableOptions(NamedTuple):
 
 
 class Labeled(NamedTuple):
-    """One row: an image's absolute path, and its label and split if it has them."""
+    """One row: an image's absolute path, and any label, split and group."""
 
     path: str
     label: str | None
     split: str | None
+    group: str | None
 
 
 class _Table(NamedTuple):
@@ -80,6 +82,7 @@ def read_labels(path: str, options: TableOptions) -> tuple[list[Labeled], str]:
     paths = _path_column(table, options.path_column, locator)
     splits = _split_column(table, paths, options.label_column)
     labels = _label_columns(table, options.label_column, {paths, splits})
+    groups = _group_column(table, {paths, splits, *labels})
 
     found = [_locate(table, row, row.cell(paths), locator) for row in table.rows]
     if splits is None:
@@ -91,7 +94,10 @@ def read_labels(path: str, options: TableOptions) -> tuple[list[Labeled], str]:
     note += f"column {table.describe(labels[0])}" if len(labels) == 1 else "one-hot"
     if splits is not None:
         note += f", with splits in column {table.describe(splits)}"
-    return list(map(Labeled, found, names, roles)), f"{note}."
+    if groups is not None:
+        note += f", with groups in column {table.describe(groups)}"
+    members = [None if groups is None else x.cell(groups) or None for x in table.rows]
+    return list(map(Labeled, found, names, roles, members)), f"{note}."
 
 
 def whole_number(label: str) -> str | None:
@@ -198,6 +204,10 @@ def _split_column(table: _Table, paths: int, label_name: str | None) -> int | No
     return None
 
 
+def _group_column(table: _Table, used: set[int | None]) -> int | None:
+    return next((i for i in table.columns(_GROUP_COLUMN) if i not in used), None)
+
+
 def _label_columns(table: _Table, name: str | None, used: set[int | None]) -> list[int]:
     """Returns the label's column, or the several of a one-hot table."""
     if name:
@@ -221,6 +231,8 @@ def _label_columns(table: _Table, name: str | None, used: set[int | None]) -> li
         and not any(map(ENDINGS.search, values))
     ]
     columns = [i for i in columns if not is_index(i)] or columns
+    # Alone beside the images, a column of that name holds the labels.
+    columns = [i for i in columns if i not in table.columns(_GROUP_COLUMN)] or columns
     surely, probably = map(table.columns, _LABEL_COLUMNS)
     if not surely and table.header and len(columns) > 1 and all(map(is_flag, columns)):
         return columns

@@ -1,0 +1,47 @@
+"""Makes room for a new fit in a run folder, and keeps the one before whole."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from etils import epath
+
+from fullmatch_jax import files, terminal
+from fullmatch_jax.runs import layout, records
+
+
+def may_replace(folder: epath.Path, manifest: dict[str, Any]) -> bool:
+    """Says whether the folder has a fit of these photos, and none in mid-training."""
+    stored = files.read_json(folder / layout.PHOTOS)
+    if not stored or (_has_steps(folder) and not layout.is_finished(folder)):
+        return False
+    return not _marks(stored["splits"]["train"]).isdisjoint(
+        _marks(manifest["splits"]["train"])
+    )
+
+
+def set_aside(folder: epath.Path, record: records.Record) -> None:
+    """Moves a locked folder's run to `earlier/N`. Other files stay where they are.
+
+    The run is whole there before any of it goes from here. Its record and its list of
+    photos stay until the new run's replace them, so a killed fit can be run again.
+    """
+    if layout.is_finished(folder):
+        places = (folder / layout.EARLIER / str(n) for n in itertools.count(1))
+        place = next(x for x in places if not x.exists())
+        files.link_folder(folder, place, (*layout.KEPT_FILES, *layout.MODEL_FILES))
+        print(terminal.printable(f"The earlier model is now in {place}"))
+    for name in layout.MODEL_FILES:
+        files.remove(folder / name)
+    before = records.read_record(folder).fingerprints.get("backbone")
+    if before != record.fingerprints.get("backbone"):
+        files.remove(folder / layout.BACKBONE)
+
+
+def _has_steps(folder: epath.Path) -> bool:
+    return any(x.name.isdigit() for x in folder.glob(f"{layout.CHECKPOINTS}/*"))
+
+
+def _marks(rows: Sequence[Sequence[Any]]) -> set[str]:
+    """A photo's hash changes with `image_size`, and its path when it is moved."""
+    return {digest for digest, _, _ in rows} | {x for _, x, _ in rows if "/" in x}
