@@ -2,7 +2,7 @@
 
 python -m benchmarks.precision FOLDER...
 
-Each FOLDER has train/CLASS/ and test/CLASS/. A head learns from 4 labels per class and
+Each FOLDER has pool/CLASS/ and test/CLASS/. A head learns from 4 labels per class and
 no other image, which leaves many test images near a boundary between classes.
 """
 
@@ -15,7 +15,6 @@ from pathlib import Path
 import numpy as np
 
 import fullmatch_jax
-from fullmatch_jax.fitting.settings import BACKBONE
 
 LABELS = 4
 
@@ -23,7 +22,7 @@ LABELS = 4
 def score(root, backbone, count):
     """Returns whether each test image is right, as `[precisions, images]`."""
     generator, labeled = np.random.default_rng(0), []
-    for folder in sorted(root.glob("train/*")):
+    for folder in sorted(root.glob("pool/*")):
         labeled += list(generator.permutation(sorted(folder.iterdir()))[:LABELS])
     test = list(generator.permutation(sorted(root.glob("test/*/*")))[:count])
     hits = []
@@ -35,7 +34,6 @@ def score(root, backbone, count):
                 backbone=backbone,
                 folds=0,
                 precision=precision,
-                cached_views=1,
             )
             found = fullmatch_jax.predict(run, test)
         hits.append(np.equal(found.labels, [Path(x).parent.name for x in found.paths]))
@@ -45,7 +43,7 @@ def score(root, backbone, count):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("roots", metavar="FOLDER", type=Path, nargs="+")
-    parser.add_argument("--backbone", default=BACKBONE)
+    parser.add_argument("--backbone")
     parser.add_argument("--count", type=int, default=500, help="test images of a set")
     options = parser.parse_args()
     fullmatch_jax.tune_process()

@@ -31,7 +31,8 @@ _SINKHORN_STEPS = 10
 _NOISE, _GROWTH = 0.25, 1.5
 # Between these values of the pool's evenness, the student takes over from the labels.
 _UNEVEN, _EVEN = 0.2, 0.8
-_NAME_WORTH = 2  # In labels.
+_POOL_PER_LABEL = 2
+_NAME_WORTH = 3  # In labels.
 _NAME_SCALE = 100  # From cosines to logits, about as SigLIP learned it.
 _TYPICAL_LEAD = 0.5  # Of the best class in a regression on few labels.
 _LOGIT_SCALE = 4.2  # At which a temperature of 1 is about right.
@@ -55,12 +56,6 @@ class Task(NamedTuple):
     cosines: np.ndarray | None
 
 
-class _Names(NamedTuple):
-    share: np.ndarray  # [classes]: their part in each score, beside the labels'.
-    head: Affine  # From features to that part.
-    scores: np.ndarray | None  # [images, classes]: what it gives.
-
-
 def create_task(
     features: np.ndarray, num_classes: int, projection: Affine, names: Affine | None
 ) -> Task:
@@ -73,7 +68,9 @@ def labels_only_head(task: Task, labels: np.ndarray) -> Affine:
     """Returns the map from features to logits: by names, if a class has no label."""
     if task.names and not _count(labels, task.num_classes).all():
         return task.names.scaled(_NAME_SCALE)
-    return _regress_labels(task, labels).scaled(_logit_scale(task))
+    given = labels >= 0
+    ridge = _ridge(task.points[given], _targets(labels[given], task.num_classes))
+    return task.projection.then(ridge).scaled(_logit_scale(task))
 
 
 def propagated_head(
@@ -81,20 +78,21 @@ def propagated_head(
 ) -> Affine:
     """Returns the map from features to logits that the labels, names and pool give."""
     given, pool = labels >= 0, labels == UNLABELED
-    names = _weigh_names(task, labels)
-    alone = _regress_labels(task, labels).scaled(1 - names.share).plus(names.head)
+    # The names are a prior, which the labels correct where they disagree with it.
+    names, prior = _weigh_names(task, labels)
+    corrections = _targets(labels[given], task.num_classes, prior[given])
+    alone = task.projection.then(_ridge(task.points[given], corrections)).plus(names)
     if pool.sum() < task.num_classes:
         return alone.scaled(_logit_scale(task))
 
     graph = get_graph()
     smoothed = graph.smoothed[pool]
-    targets = np.zeros((len(labels), task.num_classes), np.float32)
-    targets[given] = _targets(labels[given], task.num_classes)
-    scores = (1 - names.share) * _ridge(graph.smoothed[given], targets[given])(smoothed)
-    if names.scores is not None:
-        scores += diffuse(graph.transitions, names.scores)[pool]
+    prior = diffuse(graph.transitions, prior) if task.names else prior
+    corrections = _targets(labels[given], task.num_classes, prior[given])
+    scores = prior[pool] + _ridge(graph.smoothed[given], corrections)(smoothed)
     fractions = _estimate_fractions(scores)
-    targets *= _LABEL_WEIGHT
+    targets = np.zeros((len(labels), task.num_classes), np.float32)
+    targets[given] = _LABEL_WEIGHT * _targets(labels[given], task.num_classes)
     for _ in range(_ROUNDS):
         sharpness = _SHARPNESS * math.log(task.num_classes) / _lead(scores)
         soft = _align(sharpness * scores, fractions)
@@ -103,24 +101,22 @@ def propagated_head(
         scores = student(smoothed)
     evenness = np.exp(scipy.special.entr(fractions).sum()) / task.num_classes
     trust = np.interp(evenness, (_UNEVEN, _EVEN), (0, 1))
+    # As the labels grow in number, the pool has less to add to them.
+    trust *= pool.sum() / (pool.sum() + _POOL_PER_LABEL * given.sum())
     head = graph.projection.then(student).scaled(trust)
     return head.plus(alone.scaled(1 - trust)).scaled(_logit_scale(task))
 
 
-def _weigh_names(task: Task, labels: np.ndarray) -> _Names:
-    zeros = np.zeros(task.num_classes, np.float32)
+def _weigh_names(task: Task, labels: np.ndarray) -> tuple[Affine, np.ndarray]:
+    """Returns the names' part of the head, and its `[images, classes]` scores."""
     if task.names is None or task.cosines is None:
-        return _Names(zeros, Affine(zeros, zeros), None)
+        zeros = np.zeros(task.num_classes, np.float32)
+        return Affine(zeros, zeros), np.broadcast_to(zeros, (len(labels), len(zeros)))
     mean = task.cosines.mean(axis=0)  # Some names are closer than others to any image.
     share = _NAME_WORTH / (_NAME_WORTH + _count(labels, task.num_classes))
     factors = share * _TYPICAL_LEAD / _lead(task.cosines - mean)
     head = Affine(task.names.kernel, -mean).scaled(factors)
-    return _Names(share, head, factors * (task.cosines - mean))
-
-
-def _regress_labels(task: Task, labels: np.ndarray) -> Affine:
-    targets = _targets(labels[labels >= 0], task.num_classes)
-    return task.projection.then(_ridge(task.points[labels >= 0], targets))
+    return head, factors * (task.cosines - mean)
 
 
 def _logit_scale(task: Task) -> float:
@@ -131,10 +127,15 @@ def _count(labels: np.ndarray, num_classes: int) -> np.ndarray:
     return np.bincount(labels[labels >= 0], minlength=num_classes).astype(np.float32)
 
 
-def _targets(labels: np.ndarray, num_classes: int) -> np.ndarray:
-    """Returns one-hot rows, scaled so that every class has the same total."""
-    weights = len(labels) / num_classes / _count(labels, num_classes).clip(1)
-    return np.diag(weights)[labels]
+def _targets(
+    labels: np.ndarray, num_classes: int, prior: np.ndarray | None = None
+) -> np.ndarray:
+    """Returns one-hot rows less any `prior`, weighted to count the classes equally."""
+    rows = np.eye(num_classes, dtype=np.float32)[labels]
+    if prior is not None:
+        rows -= prior - prior.mean(axis=1, keepdims=True)
+    weights = len(labels) / num_classes / _count(labels, num_classes)[labels]
+    return weights[:, None] * rows
 
 
 def _ridge(points: np.ndarray, targets: np.ndarray) -> Affine:

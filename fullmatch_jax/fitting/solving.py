@@ -10,6 +10,7 @@ from etils import epath
 
 from fullmatch_jax import files
 from fullmatch_jax.config import as_config
+from fullmatch_jax.data.dataset import UNLABELED
 from fullmatch_jax.experiment.data import Data
 from fullmatch_jax.features import geometry
 from fullmatch_jax.features.geometry import Affine
@@ -24,6 +25,9 @@ from fullmatch_jax.runs import backbones, claiming, layout, records
 Solver = Callable[[np.ndarray], Affine]
 NO_ROWS = np.arange(0)
 
+# The search for neighbors grows with the square of the pool.
+_MAX_UNLABELED = 100_000
+
 
 def create_solvers(problem: Problem, names: Affine | None) -> dict[str, Solver]:
     """Prepares what all folds share. `names` is as `propagation.Task` has it."""
@@ -32,6 +36,11 @@ def create_solvers(problem: Problem, names: Affine | None) -> dict[str, Solver]:
     if len(rows := problem.labeled_rows):
         sample = features[rows[geometry.sample_rows(len(rows))]]
         projection = graph.standardize(sample, own_width(network), network.num_classes)
+    pool = np.flatnonzero(problem.labels == UNLABELED)
+    used: slice | np.ndarray = slice(None)
+    if len(pool) > _MAX_UNLABELED:
+        used = np.union1d(rows, pool[geometry.sample_rows(len(pool), _MAX_UNLABELED)])
+    features = features[used]
     task = propagation.create_task(features, network.num_classes, projection, names)
 
     @functools.cache
@@ -41,7 +50,7 @@ def create_solvers(problem: Problem, names: Affine | None) -> dict[str, Solver]:
     def without(rows: np.ndarray) -> np.ndarray:
         labels = problem.labels.copy()
         labels[rows] = labels[problem.separation.withheld] = propagation.HELD_OUT
-        return labels
+        return labels[used]
 
     return {
         SEMI_SUPERVISED: lambda rows: propagation.propagated_head(

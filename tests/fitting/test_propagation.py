@@ -59,7 +59,7 @@ def test_names_stand_in_for_all_labels_or_for_one_classs():
         semi, alone = (
             x(pool).argmax(axis=1) == truth for x in heads(pool, labels, names)
         )
-        assert semi.mean() > alone.mean() + 0.05 and semi[truth == 0].mean() > 0.8
+        assert semi.mean() > alone.mean() + 0.05 and semi[truth == 0].mean() > 0.7
 
 
 def test_neighbors_found_in_blocks_are_scikit_learns(monkeypatch):

@@ -10,6 +10,7 @@ import fullmatch_jax
 from fullmatch_jax import cli, files
 from fullmatch_jax.errors import InputError
 from fullmatch_jax.features.encoder import Encoder
+from fullmatch_jax.fitting import graph, solving
 from fullmatch_jax.runs import layout
 from tests import helpers
 from tests.fitting.shared import NAMES, QUICK, SMALL, read_csv
@@ -121,6 +122,16 @@ def test_other_photos_and_bad_input_leave_a_fit_alone(photos, tmp_path):
     with pytest.raises(InputError, match="at least a patch"):
         fullmatch_jax.fit(photos, workdir=run, image_size=2)
     assert helpers.contents(run) == before
+
+
+def test_a_pool_past_the_limit_is_sampled(photos, tmp_path, monkeypatch):
+    sizes, build = [], graph.build_graph
+    monkeypatch.setattr(solving, "_MAX_UNLABELED", 20)
+    monkeypatch.setattr(
+        graph, "build_graph", lambda x, y: sizes.append(len(x)) or build(x, y)
+    )
+    assert fullmatch_jax.fit(photos, workdir=tmp_path / "run", **SMALL)["top1"] > 90
+    assert sizes == [12 + 20]
 
 
 def test_keep_overrules_the_choice(photos, tmp_path):
