@@ -96,6 +96,17 @@ def open_binary(path: str) -> IO[bytes]:
     return _system(path).open(path, "rb")
 
 
+@contextlib.contextmanager
+def on_disk(path: epath.Path) -> Iterator[str]:
+    """Yields a local file's path, or that of a temporary copy of one in a bucket."""
+    if not in_bucket(path):
+        yield str(path)
+        return
+    with tempfile.NamedTemporaryFile() as copy:
+        _system(str(path)).get_file(str(path), copy.name)
+        yield copy.name
+
+
 def stamp(path: str) -> str:
     """Returns text that changes when a file is rewritten, replaced or renamed."""
     return _system(path).ukey(path)
@@ -121,7 +132,8 @@ def link_folder(
     entries = [x for x in source.iterdir() if names is None or x.name in names]
     if in_bucket(source) or in_bucket(target):
         target.mkdir(parents=True, exist_ok=True)
-        for entry in sorted(entries, key=lambda x: x.name):
+        # The largest file comes last, and so can mark a whole copy.
+        for entry in sorted(entries, key=lambda x: x.is_file() and x.stat().length):
             if entry.is_dir():
                 link_folder(entry, target / entry.name)
             else:

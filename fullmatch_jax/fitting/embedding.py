@@ -50,7 +50,7 @@ def embed(
     devices.use_every_core()
     given = {"image_size": image_size, "precision": precision}
     overrides = {name: x for name, x in given.items() if x is not None}
-    chosen, source = settings.first_settings("head", backbone, overrides, [])
+    chosen, source = settings.first_settings("head", backbone, overrides)
     config = as_config(chosen, **overrides)
     listed = list(photos.list_images(images, "images"))
     decoded, skipped = collection.decode(listed, config.image_size)

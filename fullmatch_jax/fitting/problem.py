@@ -1,7 +1,7 @@
 """All that `fit` knows of its photos before it fits: features, groups and folds."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -57,6 +57,12 @@ class Problem(NamedTuple):
     def is_in_memory(self) -> bool:
         """Whether its heads are solved for, and not trained."""
         return self.network.config.method == PROPAGATION
+
+    def manifest(self, labeled_only: bool = False) -> dict[str, Any]:
+        """Returns what a run folder stores of its photos."""
+        found = self.found.labeled_part() if labeled_only else self.found
+        unscored = {name: x.tolist() for name, x in self.separation.unscored.items()}
+        return found.manifest | {"unscored": unscored}
 
     def scored_rows(self, split: str) -> np.ndarray:
         """Returns the held-out images that count, of which a missing split has none."""

@@ -78,8 +78,14 @@ def fit(
         files.absolute_path(str(labeled)).stem if photos.is_path(labeled) else "arrays"
     )
     related = _related_runs(name, workdir, overrides)
+    before = records.find_record(related[0]) if workdir else None
     chosen, source = settings.first_settings(
-        mode, backbone, overrides, related, classes is not None
+        mode,
+        backbone,
+        overrides,
+        before and before.config,
+        related,
+        classes is not None,
     )
     chosen["dataset"] = f"photos:{name}"
     overrides = {key: x for key, x in overrides.items() if key != "model"}
@@ -99,18 +105,8 @@ def fit(
             "The run in init_from may have learned these labels, which would inflate "
             "cross-validation. Give validation images, or set folds to 0."
         )
-    found = collection.collect(listed, config.image_size, descriptions=descriptions)
-    num_labeled = len(found.labeled_part().manifest["splits"]["train"])
-    folder = files.absolute_path(
-        workdir or records.default_path(config, "fit", str(num_labeled))
-    )
-    stored = records.find_record(folder)
-    if stored and stored.reading.pixels != found.recipe:
-        as_before = collection.collect(
-            listed, config.image_size, stored.reading.pixels, descriptions
-        )
-        found = as_before if _has_data(stored, _open(as_before)) else found
-    data = _open(found)
+    found, folder = _collect(listed, descriptions, config, workdir)
+    data, stored = _open(found), records.find_record(folder)
     same_data = stored.config if stored and _has_data(stored, data) else None
     config = settings.final_settings(mode, chosen, overrides, data.dataset, same_data)
     summary.describe(found, data.dataset, config)
@@ -209,14 +205,35 @@ def _check_arguments(
 def _related_runs(
     name: str, workdir: files.PathLike | None, overrides: dict[str, Any]
 ) -> list[epath.Path]:
-    """Returns the folder, or else the default ones of these photos, latest first."""
+    """Returns the folder, or else the default ones for any number of labels."""
     if workdir:
         return [files.absolute_path(workdir)]
     config = as_config({"dataset": f"photos:{name}", "seed": overrides.get("seed", 0)})
     found = Path().glob(records.default_path(config, "fit", "*"))
-    return list(
-        map(files.absolute_path, sorted(found, key=lambda x: -x.stat().st_mtime))
+    return list(map(files.absolute_path, sorted(found)))
+
+
+def _collect(
+    listed: dict[str, list[photos.Photo]],
+    descriptions: dict[str, str],
+    config: Config,
+    workdir: files.PathLike | None,
+) -> tuple[collection.Collection, epath.Path]:
+    """Decodes the photos, as the folder's run did if it has the same ones."""
+    side = config.image_size
+    found = collection.collect(listed, side, descriptions=descriptions)
+    # The default's name counts the labels that are left.
+    count = len(found.labeled_part().manifest["splits"]["train"])
+    folder = files.absolute_path(
+        workdir or records.default_path(config, "fit", str(count))
     )
+    stored = records.find_record(folder)
+    if stored and stored.reading.pixels != found.recipe:
+        as_before = collection.collect(
+            listed, side, stored.reading.pixels, descriptions
+        )
+        found = as_before if _has_data(stored, _open(as_before)) else found
+    return found, folder
 
 
 def _open(found: collection.Collection) -> Data:
@@ -259,10 +276,7 @@ def _is_settled(folder: epath.Path, keep: judging.Kept | None) -> bool:
 
 
 def _write_photos(folder: epath.Path, problem: Problem) -> None:
-    unscored = {name: x.tolist() for name, x in problem.separation.unscored.items()}
-    files.write_json(
-        folder / layout.PHOTOS, problem.found.manifest | {"unscored": unscored}
-    )
+    files.write_json(folder / layout.PHOTOS, problem.manifest())
     skipped = [("path", "reason"), *((x.name, x.reason) for x in problem.found.skipped)]
     files.write_whole(
         folder / layout.SKIPPED, spreadsheet.format_rows(skipped).encode()
@@ -283,7 +297,12 @@ def _write_judgment(
         "num_unscored": sum(map(len, problem.separation.unscored.values())),
         "has_every_class": problem.has_every_class,
     }
-    plain = candidates[layout.LABELS_ONLY].result
+    prefix = f"{layout.LABELS_ONLY}_"
+    plain = candidates[layout.LABELS_ONLY].result | {
+        name.removeprefix(prefix): x
+        for name, x in result.items()
+        if name.startswith(prefix) and result["scored_on"] == "test"
+    }
     files.write_json(folder / layout.LABELS_ONLY / layout.RESULT, plain)
     if judgment.novelty:
         files.write_arrays(folder / layout.NOVELTY, judgment.novelty._asdict())

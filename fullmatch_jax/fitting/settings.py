@@ -12,6 +12,7 @@ from fullmatch_jax import files, recipes
 from fullmatch_jax.config import PRETRAINED, PROPAGATION, SETTINGS, Config, as_config
 from fullmatch_jax.data.dataset import UNLABELED, Dataset
 from fullmatch_jax.errors import InputError
+from fullmatch_jax.experiment.data import with_absolute_paths
 from fullmatch_jax.experiment.process import mesh_for
 from fullmatch_jax.models import pretrained
 from fullmatch_jax.runs import backbones, layout, records
@@ -49,7 +50,7 @@ _MODES: dict[str, dict[str, Any]] = {
         "batch_size": 32,
         "unlabeled_ratio": 4,
     },
-    # USB's recipe, but each backbone has a learning rate of its own.
+    # After USB's recipe, but from the fitted head, and at each backbone's own rate.
     "finetune": {
         "rich_features": True,
         "tuned_blocks": 4,
@@ -62,6 +63,12 @@ _MODES: dict[str, dict[str, Any]] = {
         "keep_checkpoints": 1,
     },
     "scratch": recipes.FAST | {"image_size": 32, "batch_size": 16},
+}
+# How a run that did not start from a fitted head was fine-tuned.
+_FINE_TUNING_FROM_ZEROS = {
+    "rich_features": False,
+    "tuned_blocks": None,
+    "stochastic_depth": 0.2,
 }
 # The fast recipe's rates and weight decay suit Muon alone.
 _SCRATCH_WITHOUT_MUON = {
@@ -80,7 +87,8 @@ def first_settings(
     mode: str,
     backbone: str | None,
     overrides: dict[str, Any],
-    related: Sequence[epath.Path],
+    before: Config | None = None,
+    related: Sequence[epath.Path] = (),
     has_names: bool = False,
 ) -> tuple[dict[str, Any], pretrained.Pretrained | None]:
     """Returns the settings that are known before any image is, and the backbone.
@@ -89,8 +97,9 @@ def first_settings(
         mode: As `fit` takes it.
         backbone: Likewise.
         overrides: The user's settings, which go over the result.
-        related: Run folders of the same photos. The first one's backbone is the
-            default, since its features are known, and any may have a copy of it.
+        before: That of the run in the folder that the user named. Its backbone is the
+            default, since its features are known.
+        related: Run folders that may have a copy of the backbone.
         has_names: Whether there are class names, which suit a backbone's own size.
     """
     if mode not in get_args(Mode):
@@ -100,18 +109,16 @@ def first_settings(
     if given := overrides.keys() & _SET_BY_ARGUMENTS:
         raise InputError(f"fit takes no {min(given)}: its arguments name the data.")
     Config.check_names(overrides)
-    runs = {x: record.config for x in related if (record := records.find_record(x))}
-    before = next(iter(runs.values()), None)
-    chosen = _for_mode(mode, overrides, before)
+    chosen, sized = _for_mode(mode, overrides), {}
     if backbone or "model" in overrides:
         named = f"{PRETRAINED}{BACKBONES.get(str(backbone), backbone)}"
         chosen["model"] = as_config({"model": overrides.get("model", named)}).model
     elif mode != "scratch":
-        chosen |= _default_backbone(before, has_names)
+        chosen["model"], sized = _default_backbone(before, has_names)
     if not chosen["model"].startswith(PRETRAINED):
         return chosen | {"rich_features": False, "tuned_blocks": None}, None
-    chosen["model"], source = _find_backbone(chosen["model"], runs)
-    return for_backbone(mode, source) | chosen, source
+    chosen["model"], source = _find_backbone(chosen["model"], related)
+    return chosen | for_backbone(mode, source) | sized, source
 
 
 def final_settings(
@@ -122,14 +129,9 @@ def final_settings(
     before: Config | None,
 ) -> Config:
     """Adds what depends on the data. `before` is the folder's, if it had this data."""
-    config, labels = as_config(chosen, **overrides), dataset.train.labels
-    if (
-        before
-        and before.freeze_backbone == config.freeze_backbone
-        and before.model == config.model
-    ):
+    if before:
         chosen = _continuing(mode, chosen, overrides, before)
-        config = as_config(chosen, **overrides)
+    config, labels = as_config(chosen, **overrides), dataset.train.labels
     if config.method == PROPAGATION:
         return config
     chosen = chosen | for_devices(config, chosen["batch_size"], mesh_for(config).size)
@@ -139,9 +141,7 @@ def final_settings(
     return as_config(chosen | {"crop_padding": config.image_size // 8}, **overrides)
 
 
-def _for_mode(
-    mode: str, overrides: dict[str, Any], before: Config | None
-) -> dict[str, Any]:
+def _for_mode(mode: str, overrides: dict[str, Any]) -> dict[str, Any]:
     of_training = overrides.keys() - _NOT_OF_TRAINING
     if overrides.get("method") == PROPAGATION and (mode != "head" or of_training):
         cause = min(of_training) if of_training else f"the mode {mode}"
@@ -152,11 +152,7 @@ def _for_mode(
         and overrides.get("method", PROPAGATION) == PROPAGATION
     ):
         return dict(_SOLVED)
-    was_scratch = before and not before.model.startswith(PRETRAINED)
-    optimizer = overrides.get(
-        "optimizer", before.optimizer if before and was_scratch else "muon"
-    )
-    if mode == "scratch" and optimizer != "muon":
+    if mode == "scratch" and overrides.get("optimizer", "muon") != "muon":
         return _TRAINED | _SCRATCH_WITHOUT_MUON
     return _TRAINED | _MODES[mode]
 
@@ -165,33 +161,42 @@ def _continuing(
     mode: str, chosen: dict[str, Any], overrides: dict[str, Any], before: Config
 ) -> dict[str, Any]:
     """With the same photos and labels, a run goes on in the way that it began."""
-    if mode == "finetune":
-        names = ("rich_features", "tuned_blocks", "stochastic_depth", "backbone_rate")
-        return chosen | {name: before[name] for name in names}
-    if chosen["method"] == PROPAGATION != before.method and "method" not in overrides:
-        kept = {name: chosen[name] for name in ("dataset", "model", "image_size")}
-        return _TRAINED | _MODES[mode] | kept
+    named = {name: chosen[name] for name in ("dataset", "model", "image_size")}
+    if mode == "scratch" and not before.model.startswith(PRETRAINED):
+        recipe = _for_mode(mode, {"optimizer": before.optimizer} | overrides)
+        is_own_model = chosen["model"] != _for_mode(mode, overrides)["model"]
+        return recipe | (named if is_own_model else {"dataset": chosen["dataset"]})
+    if before.model != with_absolute_paths(as_config(named)).model:
+        return chosen
+    if mode == "finetune" and not (before.freeze_backbone or before.rich_features):
+        return chosen | _FINE_TUNING_FROM_ZEROS
+    is_trained_head = before.freeze_backbone and before.method != PROPAGATION
+    if mode == "head" and is_trained_head and "method" not in overrides:
+        return _TRAINED | _MODES[mode] | named
     return chosen
 
 
-def _default_backbone(before: Config | None, has_names: bool) -> dict[str, Any]:
+def _default_backbone(
+    before: Config | None, has_names: bool
+) -> tuple[str, dict[str, int]]:
+    """Returns a model, and an `image_size` unless its own suits."""
     if before and before.model.startswith(PRETRAINED):
-        return {"model": before.model, "image_size": before.image_size}
+        return before.model, {"image_size": before.image_size}
     if jax.default_backend() == "cpu" and not has_names:
-        return {"model": DEFAULT_MODEL, "image_size": CPU_IMAGE_SIZE}
-    return {"model": DEFAULT_MODEL}
+        return DEFAULT_MODEL, {"image_size": CPU_IMAGE_SIZE}
+    return DEFAULT_MODEL, {}
 
 
 def _find_backbone(
-    model: str, runs: dict[epath.Path, Config]
+    model: str, runs: Sequence[epath.Path]
 ) -> tuple[str, pretrained.Pretrained]:
     """Returns the model's name and files: a run's copy, unless they are local."""
     name = model.removeprefix(PRETRAINED)
     local = files.absolute_path(name)
-    for folder, config in runs.items():
-        is_same = config.model in (model, f"{PRETRAINED}{local}")
-        if is_same and not local.exists() and backbones.has_copy(folder):
-            return config.model, pretrained.find(str(folder / layout.BACKBONE))
+    for folder in () if local.exists() else filter(backbones.has_copy, runs):
+        stored = records.read_record(folder).config.model
+        if stored in (model, f"{PRETRAINED}{local}"):
+            return stored, pretrained.find(str(folder / layout.BACKBONE))
     return model, pretrained.find(name)
 
 

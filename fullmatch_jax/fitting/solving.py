@@ -97,7 +97,9 @@ def store(
     )
     _store_one(folder, problem, *solved[SEMI_SUPERVISED])
     with claiming.claim(folder / LABELS_ONLY, inner, data.labeled_indices, data.labels):
-        files.write_json(folder / LABELS_ONLY / layout.PHOTOS, labeled.manifest)
+        files.write_json(
+            folder / LABELS_ONLY / layout.PHOTOS, problem.manifest(labeled_only=True)
+        )
         _store_one(folder / LABELS_ONLY, problem, *solved[LABELS_ONLY])
 
 

@@ -40,7 +40,9 @@ def train_both(semi: trainer.Trainer, problem: Problem) -> dict[str, Candidate]:
     )
     model = trainer.create_trainer(plain)
     with setup.claim(plain):
-        files.write_json(plain.folder / layout.PHOTOS, labeled.manifest)
+        files.write_json(
+            plain.folder / layout.PHOTOS, problem.manifest(labeled_only=True)
+        )
         candidates[LABELS_ONLY] = _train(model, problem, solvers.get(LABELS_ONLY))
     return candidates
 

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
@@ -23,7 +22,6 @@ from fullmatch_jax.models.family import PretrainedArchitecture
 _CONFIG, _PREPROCESSOR = "config.json", "preprocessor_config.json"
 WEIGHTS, _TOKENIZER = "model.safetensors", "spiece.model"
 _FILES = [_CONFIG, _PREPROCESSOR, WEIGHTS, _TOKENIZER]
-_FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
 _hashes: dict[
     Any, Any
 ] = {}  # Of weights by `_identity`, as a refit has no time for it.
@@ -97,14 +95,15 @@ def _identity(path: epath.Path) -> Any:
 
 
 def _read_tensors(path: epath.Path, prefix: str = "") -> dict[str, np.ndarray]:
-    # Its loader for NumPy does not know bfloat16.
-    return {
-        name: np.frombuffer(x["data"], _FLOATS[x["dtype"]])
-        .reshape(x["shape"])
-        .astype(np.float32, copy=False)
-        for name, x in safetensors.deserialize(path.read_bytes())
-        if x["dtype"] in _FLOATS and name.startswith(prefix)
-    }
+    with (
+        files.on_disk(path) as local,
+        safetensors.safe_open(local, "numpy") as stored,
+    ):
+        return {
+            name: stored.get_tensor(name).astype(np.float32, copy=False)
+            for name in stored.offset_keys()
+            if name.startswith(prefix)
+        }
 
 
 @contextlib.contextmanager

@@ -105,9 +105,10 @@ def test_the_labels_only_model_is_kept_when_validation_favors_it(root, tmp_path)
     np.testing.assert_allclose(kept.probabilities, inner.probabilities, atol=1e-6)
 
 
-def test_two_arrays_with_one_label_each_are_enough(tmp_path):
+@pytest.mark.parametrize("settings", [SMALL, QUICK], ids=["solved", "trained"])
+def test_two_arrays_with_one_label_each_are_enough(tmp_path, settings):
     pixels = np.uint8([np.full((5, 7), 30), np.full((5, 7), 220)])
-    result = fullmatch_jax.fit((pixels, [7, 3]), workdir=tmp_path / "run", **QUICK)
+    result = fullmatch_jax.fit((pixels, [7, 3]), workdir=tmp_path / "run", **settings)
     found = fullmatch_jax.predict(tmp_path / "run", pixels)
     assert (found.labels, found.calibrated, result["top1"]) == (["7", "3"], False, None)
 

@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from sklearn import linear_model, neighbors
 
 from fullmatch_jax.features import geometry, novelty
@@ -39,6 +41,16 @@ def accuracies(pool_counts, seed):
 def test_an_even_pool_helps_and_an_uneven_one_does_no_harm(pool, gain):
     semi, alone = np.mean([accuracies(pool, seed) for seed in range(4)], axis=0)
     assert semi > alone + gain and alone > 60
+
+
+@given(st.integers(0, 12), st.integers(1, 3), st.sampled_from([0, 1e-6, 1]))
+def test_tiny_pools_and_equal_features_give_finite_logits(pool_size, count, spread):
+    generator = np.random.default_rng(0)
+    labeled, labels = blobs(count, generator)
+    features = np.r_[labeled, blobs(3, generator)[0][:pool_size]]
+    features = features[0] + spread * (features - features[0])
+    for head in heads(features, np.r_[labels, np.full(pool_size, -1)]):
+        assert np.isfinite(head(labeled)).all()
 
 
 def test_the_labels_only_head_is_scikit_learns_balanced_ridge():

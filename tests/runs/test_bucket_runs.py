@@ -105,3 +105,18 @@ def test_a_run_in_a_bucket_resumes_past_an_unfinished_and_a_damaged_save(
     helpers.assert_same_state(helpers.saved_state(second), helpers.saved_state(first))
     assert helpers.logged(second) == helpers.logged(first)
     assert len(list(second.glob("damaged/12-*"))) == 1
+
+
+def test_a_fit_in_a_bucket_is_replaced_and_kept(bucket, tmp_path):
+    photos, backbone = helpers.write_photos(tmp_path), helpers.BACKBONES / "dinov2"
+    program = f"""
+import fullmatch_jax
+run = "gs://bucket/fit"
+fullmatch_jax.fit("{photos}", workdir=run, backbone="{backbone}", image_size=8)
+first = fullmatch_jax.predict(run, "{photos}/test").probabilities
+fullmatch_jax.fit("{photos}", workdir=run, image_size=12)
+assert (fullmatch_jax.predict(run, "{photos}/test").probabilities != first).any()
+kept = fullmatch_jax.predict(run + "/earlier/1", "{photos}/test")
+assert (kept.probabilities == first).all()
+"""
+    helpers.finish(helpers.start({}, tmp_path / "unused", program=program))
