@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks import data
 
 COUNTS = (10, 10_000)
+BACKBONE = "--backbone=dinov2-small"
 
 
 def caches_in(folder):
@@ -24,8 +25,8 @@ def time_commands(scratch):
         photos = data.distinct_photos(folder / "photos", count)
         caches = caches_in(folder / "cache")
         lines = {
-            "fit": ["fit", photos, "--workdir=run"],
-            "fit again, in a new folder": ["fit", photos, "--workdir=again"],
+            "fit": ["fit", photos, "--workdir=run", BACKBONE],
+            "fit again, in a new folder": ["fit", photos, "--workdir=again", BACKBONE],
             "predict one photo": ["predict", "run", next(photos.glob("0/*"))],
             "predict one photo again": ["predict", "run", next(photos.glob("0/*"))],
             "predict all": ["predict", "run", photos, "--output=predictions.csv"],

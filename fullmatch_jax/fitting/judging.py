@@ -83,7 +83,12 @@ def judge(
         temperature = calibration.fit_temperature(
             deciding.logits[kept], deciding.labels
         )
-    choice = {"kept": kept, "reason": reason, "temperature": temperature}
+    choice = {
+        "kept": kept,
+        "reason": reason,
+        "temperature": temperature,
+        "asked_for": keep,
+    }
 
     result = (
         candidates[kept].result | choice | {"verdict": shown.verdict(_cause(problem))}

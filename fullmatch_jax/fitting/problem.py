@@ -62,7 +62,7 @@ class Problem(NamedTuple):
         """Returns what a run folder stores of its photos."""
         found = self.found.labeled_part() if labeled_only else self.found
         unscored = {name: x.tolist() for name, x in self.separation.unscored.items()}
-        return found.manifest | {"unscored": unscored}
+        return found.manifest | {"unscored": unscored, "folds": self.folds.tolist()}
 
     def scored_rows(self, split: str) -> np.ndarray:
         """Returns the held-out images that count, of which a missing split has none."""

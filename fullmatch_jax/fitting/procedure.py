@@ -77,15 +77,15 @@ def fit(
     name = (
         files.absolute_path(str(labeled)).stem if photos.is_path(labeled) else "arrays"
     )
-    related = _related_runs(name, workdir, overrides)
-    before = records.find_record(related[0]) if workdir else None
+    options = label_table.TableOptions(
+        encoding, path_column, label_column, image_folder
+    )
+    listed, notes = photos.list_splits(labeled, unlabeled, val, test, options)
+    for note in notes:
+        print(terminal.printable(note))
+    related = _related_runs(name, workdir, overrides, listed["train"])
     chosen, source = settings.first_settings(
-        mode,
-        backbone,
-        overrides,
-        before and before.config,
-        related,
-        classes is not None,
+        mode, backbone, overrides, related, classes is not None
     )
     chosen["dataset"] = f"photos:{name}"
     overrides = {key: x for key, x in overrides.items() if key != "model"}
@@ -93,19 +93,19 @@ def fit(
     descriptions = {} if classes is None else names.parse_classes(classes)
     folds = settings.FOLDS[mode] if folds is None else folds
     _check_arguments(config, source, folds, bool(descriptions))
-
-    options = label_table.TableOptions(
-        encoding, path_column, label_column, image_folder
-    )
-    listed, notes = photos.list_splits(labeled, unlabeled, val, test, options)
-    for note in notes:
-        print(terminal.printable(note))
     if config.init_from and folds and "val" not in listed:
         raise InputError(
             "The run in init_from may have learned these labels, which would inflate "
             "cross-validation. Give validation images, or set folds to 0."
         )
     found, folder = _collect(listed, descriptions, config, workdir)
+    if config.init_from and files.absolute_path(config.init_from) in (
+        folder,
+        folder / layout.LABELS_ONLY,
+    ):
+        raise InputError(
+            "A fit cannot start from its own folder. Choose a new --workdir."
+        )
     data, stored = _open(found), records.find_record(folder)
     same_data = stored.config if stored and _has_data(stored, data) else None
     config = settings.final_settings(mode, chosen, overrides, data.dataset, same_data)
@@ -120,12 +120,14 @@ def fit(
     if not replacing:
         records.check_settings(folder, record.config)
         records.check_data(folder, record)
+        keep = keep or files.read_json(folder / layout.CHOICE).get("asked_for")
     if not replacing and _is_settled(folder, keep):
         print("The run is finished, and stays as it is.")
         result = files.read_json(folder / layout.RESULT) | {"workdir": str(folder)}
     else:
         network = Network.from_record(record, None, source, None)
         problem = prepare(network, found, data.dataset, folds)
+        problem = problem if replacing else _with_stored_folds(problem, folder)
         summary.describe_separation(problem)
         if problem.is_in_memory:
             result = _solve(problem, record, folder, replacing, keep)
@@ -181,6 +183,10 @@ def _train(
         semi = semi._replace(experiment=semi.experiment.with_settings(**intervals))
         print("The labels-only model and each fold take as many steps again.")
     with setup.claim(semi.experiment, replacing):
+        if "folds" not in files.read_json(folder / layout.PHOTOS):
+            # An earlier release's folds may part near-duplicates.
+            for run in (folder, folder / layout.LABELS_ONLY):
+                files.remove(run / layout.CROSS_VALIDATION)
         _write_photos(folder, problem)
         candidates = stepping.train_both(semi, problem)
         judgment = judging.judge(candidates, problem, keep)
@@ -203,14 +209,27 @@ def _check_arguments(
 
 
 def _related_runs(
-    name: str, workdir: files.PathLike | None, overrides: dict[str, Any]
+    name: str,
+    workdir: files.PathLike | None,
+    overrides: dict[str, Any],
+    train: list[photos.Photo],
 ) -> list[epath.Path]:
-    """Returns the folder, or else the default ones for any number of labels."""
+    """Returns the folder, or else the default ones of these files, the latest first."""
     if workdir:
         return [files.absolute_path(workdir)]
     config = as_config({"dataset": f"photos:{name}", "seed": overrides.get("seed", 0)})
     found = Path().glob(records.default_path(config, "fit", "*"))
-    return list(map(files.absolute_path, sorted(found)))
+    folders = map(files.absolute_path, sorted(found, key=lambda x: -x.stat().st_mtime))
+    rows = [(None, x.name, None) for x in train]
+    return [x for x in folders if earlier.shares_photos(x, rows)]
+
+
+def _with_stored_folds(problem: Problem, folder: epath.Path) -> Problem:
+    """A run that has been cross-validated, wholly or in part, keeps its folds."""
+    folds = files.read_json(folder / layout.PHOTOS).get("folds")
+    if folds and (folder / layout.CROSS_VALIDATION).exists():
+        return problem._replace(folds=np.array(folds))
+    return problem
 
 
 def _collect(

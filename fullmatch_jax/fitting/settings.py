@@ -87,7 +87,6 @@ def first_settings(
     mode: str,
     backbone: str | None,
     overrides: dict[str, Any],
-    before: Config | None = None,
     related: Sequence[epath.Path] = (),
     has_names: bool = False,
 ) -> tuple[dict[str, Any], pretrained.Pretrained | None]:
@@ -97,9 +96,8 @@ def first_settings(
         mode: As `fit` takes it.
         backbone: Likewise.
         overrides: The user's settings, which go over the result.
-        before: That of the run in the folder that the user named. Its backbone is the
-            default, since its features are known.
-        related: Run folders that may have a copy of the backbone.
+        related: Run folders of the same photos. The first one's backbone is the
+            default, since its features are known, and any may have a copy of it.
         has_names: Whether there are class names, which suit a backbone's own size.
     """
     if mode not in get_args(Mode):
@@ -109,11 +107,14 @@ def first_settings(
     if given := overrides.keys() & _SET_BY_ARGUMENTS:
         raise InputError(f"fit takes no {min(given)}: its arguments name the data.")
     Config.check_names(overrides)
-    chosen, sized = _for_mode(mode, overrides), {}
+    chosen = _for_mode(mode, overrides)
+    sized: dict[str, int] = {}
     if backbone or "model" in overrides:
         named = f"{PRETRAINED}{BACKBONES.get(str(backbone), backbone)}"
         chosen["model"] = as_config({"model": overrides.get("model", named)}).model
     elif mode != "scratch":
+        record = records.find_record(related[0]) if related else None
+        before = record.config if record else None
         chosen["model"], sized = _default_backbone(before, has_names)
     if not chosen["model"].startswith(PRETRAINED):
         return chosen | {"rich_features": False, "tuned_blocks": None}, None

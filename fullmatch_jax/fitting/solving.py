@@ -49,7 +49,9 @@ def create_solvers(problem: Problem, names: Affine | None) -> dict[str, Solver]:
 
     def without(rows: np.ndarray) -> np.ndarray:
         labels = problem.labels.copy()
-        labels[rows] = labels[problem.separation.withheld] = propagation.HELD_OUT
+        _, withheld, (labeled, twins), _ = problem.separation
+        for hidden in (rows, withheld, twins[np.isin(labeled, rows)]):
+            labels[hidden] = propagation.HELD_OUT
         return labels[used]
 
     return {

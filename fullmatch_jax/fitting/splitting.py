@@ -31,11 +31,14 @@ class Separation(NamedTuple):
     Attributes:
         groups: For each labeled image, a number that all of its object's have.
         withheld: Which unlabeled images show a held-out object, among all of training.
+        twins: `[2, pairs]`: training rows of a labeled and an unlabeled image of one
+            object.
         unscored: For each held-out split, the rows whose object the model learned.
     """
 
     groups: np.ndarray
     withheld: np.ndarray
+    twins: np.ndarray
     unscored: dict[str, np.ndarray]
 
 
@@ -85,26 +88,30 @@ def separate(
         return _Images(x, pixels, reach + 1e-6, given_groups[name][rows])
 
     labeled, in_pool = describe("train", labels != UNLABELED), labels == UNLABELED
-    # Only the held-out side's reach is measured against the pool, which may be large.
+    # Only the other side's reach is measured against the pool, which may be large.
     reach = np.full((len(labels), 2), np.inf)
     pool = _Images(directions["train"], sketches["train"], reach, given_groups["train"])
     pool, learned = pool.take(in_pool), [labeled]
     withheld, unscored = np.zeros(len(labels), bool), {}
     for name in (x for x in ("val", "test") if x in points):
         held_out = describe(name, slice(None))
-        twins = [_same_object(held_out, x, num_classes)[0] for x in learned]
+        seen = [_same_object(held_out, x, num_classes)[0] for x in learned]
         rows, pool_rows = _same_object(held_out, pool, num_classes)
         if can_withhold:
             withheld[np.flatnonzero(in_pool)[pool_rows]] = True
         else:
-            twins.append(rows)
-        unscored[name] = np.unique(np.concatenate(twins))
+            seen.append(rows)
+        unscored[name] = np.unique(np.concatenate(seen))
         learned.append(held_out)  # The validation images choose the model.
     pairs = _same_object(labeled, labeled, num_classes, _LOOSENESS)
     size = len(labeled.groups)
     links = scipy.sparse.coo_array((np.ones(len(pairs[0])), pairs), (size, size))
     groups = scipy.sparse.csgraph.connected_components(links, directed=False)[1]
-    return Separation(groups, withheld, unscored)
+    rows, pool_rows = _same_object(labeled, pool, num_classes)
+    twins = np.stack(
+        [np.flatnonzero(~in_pool)[rows], np.flatnonzero(in_pool)[pool_rows]]
+    )
+    return Separation(groups, withheld, twins, unscored)
 
 
 def assign_folds(

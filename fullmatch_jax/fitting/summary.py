@@ -53,7 +53,7 @@ def describe(found: collection.Collection, dataset: Dataset, config: Config) -> 
 
 def describe_separation(problem: Problem) -> None:
     """Prints how many images are near-duplicates of others, or share their group."""
-    groups, withheld, unscored = problem.separation
+    groups, withheld, _, unscored = problem.separation
     twin = "are near-duplicates of another or share its group"
     if count := int(np.sum(np.bincount(groups)[groups] > 1)):
         _say(f"{count} labeled images {twin}, and are held out with it.")

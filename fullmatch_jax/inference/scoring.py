@@ -50,7 +50,10 @@ def evaluate(workdir: files.PathLike, **overrides: Any) -> dict[str, Any]:
     run = stored.open_run(workdir, own.get("model"), own.get("method"), **overrides)
     network, splits = run.network, run.load_dataset(own.get("dataset")).held_out
     if not splits:
-        raise InputError(f"{run.folder} was made with no test or validation images.")
+        raise InputError(
+            f"{run.folder} has no test or validation images, or only those of objects "
+            "that it learned."
+        )
     # With the run's own devices, the scores repeat to the last digit.
     mesh = mesh_for(network.config)
     if encoder := network.encoder(mesh):

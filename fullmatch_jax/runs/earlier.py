@@ -12,12 +12,14 @@ from fullmatch_jax.runs import layout, records
 
 def may_replace(folder: epath.Path, manifest: dict[str, Any]) -> bool:
     """Says whether the folder has a fit of these photos, and none in mid-training."""
+    is_training = _has_steps(folder) and not layout.is_finished(folder)
+    return not is_training and shares_photos(folder, manifest["splits"]["train"])
+
+
+def shares_photos(folder: epath.Path, rows: Sequence[Sequence[Any]]) -> bool:
+    """Says whether the folder's fit learned from any of a manifest's rows."""
     stored = files.read_json(folder / layout.PHOTOS)
-    if not stored or (_has_steps(folder) and not layout.is_finished(folder)):
-        return False
-    return not _marks(stored["splits"]["train"]).isdisjoint(
-        _marks(manifest["splits"]["train"])
-    )
+    return bool(stored and _marks(stored["splits"]["train"]) & _marks(rows))
 
 
 def set_aside(folder: epath.Path, record: records.Record) -> None:

@@ -8,7 +8,7 @@ from PIL import Image
 from sklearn.datasets import load_sample_images
 
 import fullmatch_jax
-from fullmatch_jax.fitting import splitting
+from fullmatch_jax.fitting import propagation, splitting
 from tests import helpers
 from tests.fitting.shared import SMALL
 
@@ -45,20 +45,29 @@ def test_copies_and_bursts_do_not_inflate_a_score(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("title", ["group", "Group_ID"])
-def test_a_group_column_is_honored(tmp_path, title):
+def test_a_group_column_is_honored(tmp_path, title, monkeypatch):
     root = helpers.write_photos(tmp_path)
     rows = [f"path,split,{title},kind"]
     for path in sorted(root.glob("t*/*/*.png")):
         split, label, number = path.parts[-3], path.parent.name, int(path.stem)
-        # Two groups for each class's labels, and three images more in some group.
+        # Two groups for each class's labels, and four images more in some group.
         group = f"{label}{number // 6}" if split == "train" and number < 12 else ""
         given = {("test", 0): "plain0", ("test", 1): "new", ("train", 13): "new"}
+        given["train", 15] = "plain1"
         rows.append(f"{path},{split},{given.get((split, number), group)},{label}")
     (root / "labels.csv").write_text("\n".join(rows))
     result = fullmatch_jax.fit(root / "labels.csv", workdir=tmp_path / "run", **SMALL)
     assert (result["num_unscored"], result["num_left_out"]) == (1, 1)
 
     (root / "labels.csv").write_text("\n".join(x for x in rows if ",test," not in x))
+    hidden, solve = [], propagation.propagated_head
+
+    def counting(task, graph, labels):
+        hidden.append(np.sum(labels == propagation.HELD_OUT))
+        return solve(task, graph, labels)
+
+    monkeypatch.setattr(propagation, "propagated_head", counting)
     result = fullmatch_jax.fit(root / "labels.csv", workdir=tmp_path / "run", **SMALL)
     assert result["balanced_accuracy"] == 100
+    assert sorted(hidden) == [0, 6, 7]  # A fold takes its unlabeled twin along.
     assert result["balanced_interval"][0] < 70  # As for 6 images, and not 12.

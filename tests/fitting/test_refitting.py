@@ -121,6 +121,8 @@ def test_other_photos_and_bad_input_leave_a_fit_alone(photos, tmp_path):
         fullmatch_jax.fit(helpers.stripes(9), workdir=run, **SMALL)
     with pytest.raises(InputError, match="at least a patch"):
         fullmatch_jax.fit(photos, workdir=run, image_size=2)
+    with pytest.raises(InputError, match="its own folder"):
+        fullmatch_jax.fit(photos, workdir=run, init_from=run, folds=0)
     assert helpers.contents(run) == before
 
 
@@ -146,6 +148,30 @@ def test_keep_overrules_the_choice(photos, tmp_path):
     )
     fullmatch_jax.fit(photos, workdir=run, keep="semi_supervised")
     np.testing.assert_array_equal(probabilities(run, photos), semi)
+
+
+@pytest.mark.parametrize("folds", [0, 2])
+def test_a_finished_run_keeps_its_folds_and_the_model_asked_for(
+    photos, tmp_path, folds
+):
+    settings = SMALL | {"workdir": tmp_path / "run", "folds": 0}
+    first = fullmatch_jax.fit(photos / "train", **settings | {"folds": folds})
+    fullmatch_jax.fit(photos / "train", keep="labels_only", **settings)
+    last = fullmatch_jax.fit(photos / "train", **settings)
+    assert last["kept"] == "labels_only" and bool(last["temperature"]) == bool(folds)
+    assert last.get("labels_only_interval") == first.get("labels_only_interval")
+
+
+def test_default_folders_of_the_same_files_share_a_backbone(
+    photos, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    backbone = shutil.copytree(SMALL["backbone"], tmp_path / "backbone")
+    fullmatch_jax.fit(photos, backbone=str(backbone), image_size=8)
+    shutil.rmtree(backbone)
+    add_a_label(photos)
+    assert fullmatch_jax.fit(photos)["workdir"].endswith("runs/photos-fit-13-0")
+    assert len({x.stat().st_ino for x in tmp_path.rglob("*.safetensors")}) == 1
 
 
 def test_a_model_that_misses_a_class_says_so(photos, tmp_path, capsys):
