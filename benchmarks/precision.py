@@ -34,6 +34,7 @@ def score(root, backbone, count):
                 backbone=backbone,
                 folds=0,
                 precision=precision,
+                cached_views=1,
             )
             found = fullmatch_jax.predict(run, test)
         hits.append(np.equal(found.labels, [Path(x).parent.name for x in found.paths]))
@@ -43,7 +44,7 @@ def score(root, backbone, count):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("roots", metavar="FOLDER", type=Path, nargs="+")
-    parser.add_argument("--backbone")
+    parser.add_argument("--backbone", default="dinov2-small")
     parser.add_argument("--count", type=int, default=500, help="test images of a set")
     options = parser.parse_args()
     fullmatch_jax.tune_process()
