@@ -4,12 +4,13 @@ import jax
 import numpy as np
 from jax import Array
 
+from fullmatch_jax.features import geometry
+
 _NUM_WEAK = 2
 _MAX_MIXUPS = 2  # Of each strong view.
 _MIXUP_WEIGHT = 0.3
 _MAX_NEIGHBORS, _NEIGHBOR_WEIGHT = 10, 0.6
 _MAX_CANDIDATES = 20_000  # For neighbors, so that the search stays linear.
-_SEARCH_ROWS = 512
 
 
 class CachedViews:
@@ -49,8 +50,6 @@ def _move_toward_neighbors(features: np.ndarray, num_classes: int) -> np.ndarray
     candidates = features[:: 1 + len(features) // _MAX_CANDIDATES]
     count = min(max(len(candidates) // (10 * num_classes), 1), _MAX_NEIGHBORS)
     moved = (1 - _NEIGHBOR_WEIGHT) * features
-    for start in range(0, len(features), _SEARCH_ROWS):
-        rows = slice(start, start + _SEARCH_ROWS)
-        nearest = np.argpartition(-features[rows] @ candidates.T, count - 1)[:, :count]
-        moved[rows] += _NEIGHBOR_WEIGHT * candidates[nearest].mean(axis=1)
+    for rows in geometry.nearest(features, candidates, count)[1].T:
+        moved += _NEIGHBOR_WEIGHT / count * candidates[rows]
     return moved

@@ -22,9 +22,8 @@ from fullmatch_jax.models.family import PretrainedArchitecture
 _CONFIG, _PREPROCESSOR = "config.json", "preprocessor_config.json"
 WEIGHTS, _TOKENIZER = "model.safetensors", "spiece.model"
 _FILES = [_CONFIG, _PREPROCESSOR, WEIGHTS, _TOKENIZER]
-_hashes: dict[
-    Any, Any
-] = {}  # Of weights by `_identity`, as a refit has no time for it.
+# Of weights, by `_identity`: a refit has no time to hash them again.
+_hashes: dict[Any, Any] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +38,7 @@ class Pretrained:
         path, kind = self.folder / WEIGHTS, self.architecture
         with _explaining_damage(path):
             variables = kind.convert(_read_tensors(path, kind.prefix), image_size)
-        return {kind: {"backbone": tree} for kind, tree in variables.items()}
+        return {name: {"backbone": tree} for name, tree in variables.items()}
 
     def embed_text(self, texts: Sequence[str]) -> np.ndarray:
         """Returns `[len(texts), width]` features. A run's copy has no text tower."""
@@ -75,15 +74,16 @@ class Pretrained:
 
     def _hash_weights(self) -> Any:
         path, prefix = self.folder / WEIGHTS, self.architecture.prefix
-        if (key := _identity(path)) not in _hashes:
-            digest = hashlib.sha256(b"" if prefix else path.read_bytes())
+        if (key := _identity(path)) in _hashes:
+            return _hashes[key]
+        digest = hashlib.sha256()
+        if prefix:  # The original and a copy without the text tower must agree.
             with _explaining_damage(path):
-                for _, x in (
-                    sorted(_read_tensors(path, prefix).items()) if prefix else ()
-                ):
-                    digest.update(x.data)
-            _hashes[key] = digest
-        return _hashes[key]
+                for _, tensor in sorted(_read_tensors(path, prefix).items()):
+                    digest.update(tensor.data)
+        else:
+            digest.update(path.read_bytes())
+        return _hashes.setdefault(key, digest)
 
 
 def _identity(path: epath.Path) -> Any:

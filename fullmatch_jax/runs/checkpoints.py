@@ -155,7 +155,7 @@ def read_latest(
         head = files.read_arrays(folder / layout.HEAD)
         return 0, {"params": {"head": head}, "batch_stats": {}}
     # Orbax would create the folder of checkpoints if there were none.
-    if not any(x.name.isdigit() for x in folder.glob(f"{layout.CHECKPOINTS}/*")):
+    if not layout.has_checkpoint(folder):
         raise InputError(f"{folder} has no checkpoint.")
     with Checkpoints(folder) as saved:
         return saved.latest_step or 0, saved.restore_variables(method_state)

@@ -12,7 +12,7 @@ from fullmatch_jax.runs import layout, records
 
 def may_replace(folder: epath.Path, manifest: dict[str, Any]) -> bool:
     """Says whether the folder has a fit of these photos, and none in mid-training."""
-    is_training = _has_steps(folder) and not layout.is_finished(folder)
+    is_training = layout.has_checkpoint(folder) and not layout.is_finished(folder)
     return not is_training and shares_photos(folder, manifest["splits"]["train"])
 
 
@@ -38,10 +38,6 @@ def set_aside(folder: epath.Path, record: records.Record) -> None:
     before = records.read_record(folder).fingerprints.get("backbone")
     if before != record.fingerprints.get("backbone"):
         files.remove(folder / layout.BACKBONE)
-
-
-def _has_steps(folder: epath.Path) -> bool:
-    return any(x.name.isdigit() for x in folder.glob(f"{layout.CHECKPOINTS}/*"))
 
 
 def _marks(rows: Sequence[Sequence[Any]]) -> set[str]:

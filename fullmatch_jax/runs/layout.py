@@ -54,6 +54,11 @@ def is_finished(folder: epath.Path) -> bool:
     return (folder / RESULT).exists()
 
 
+def has_checkpoint(folder: epath.Path) -> bool:
+    """Says whether training has saved a step."""
+    return any(x.name.isdigit() for x in folder.glob(f"{CHECKPOINTS}/*"))
+
+
 def kept_model(folder: epath.Path) -> epath.Path:
     """Returns the run folder of the model in use: this, or the one that `fit` kept."""
     is_inside = files.read_json(folder / CHOICE).get("kept") == LABELS_ONLY
