@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fullmatch_jax.config import Config, load_config
     from fullmatch_jax.experiment.process import tune_process
-    from fullmatch_jax.fitting import embed, fit
+    from fullmatch_jax.fitting import embed, fit, suggest
     from fullmatch_jax.inference import Predictor, evaluate, export, predict
     from fullmatch_jax.reporting import report
     from fullmatch_jax.training import train
@@ -21,6 +21,7 @@ __all__ = [
     "load_config",
     "predict",
     "report",
+    "suggest",
     "train",
     "tune_process",
 ]
@@ -28,7 +29,7 @@ __all__ = [
 # Imported late, so that `fullmatch_jax.losses` needs neither Flax nor Orbax.
 _MODULES = {
     "config": ("Config", "load_config"),
-    "fitting": ("embed", "fit"),
+    "fitting": ("embed", "fit", "suggest"),
     "inference": ("Predictor", "evaluate", "export", "predict"),
     "experiment.process": ("tune_process",),
     "reporting": ("report",),

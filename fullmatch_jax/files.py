@@ -97,7 +97,7 @@ def open_binary(path: str) -> IO[bytes]:
 
 
 @contextlib.contextmanager
-def on_disk(path: epath.Path) -> Iterator[str]:
+def on_disk(path: PathLike) -> Iterator[str]:
     """Yields a local file's path, or that of a temporary copy of one in a bucket."""
     if not in_bucket(path):
         yield str(path)

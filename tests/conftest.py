@@ -1,5 +1,6 @@
 import importlib.metadata
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 # Set before JAX starts, and inherited by the processes that tests run.
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # Compiling is most of the suite's time, and many tests compile the same step.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later ones lack it.
@@ -36,3 +38,14 @@ def tiny(tmp_path_factory):
     path = tmp_path_factory.mktemp("data") / "stripes.npz"
     helpers.write_npz(path)
     return helpers.TINY | {"dataset": f"npz:{path}"}
+
+
+@pytest.fixture
+def loose_photos(tmp_path):
+    """Sixty stripes in one folder, with no label. `helpers.class_of` knows them."""
+    from tests import helpers
+
+    (folder := tmp_path / "photos").mkdir()
+    for path in helpers.write_photos(tmp_path / "classes").glob("train/*/*"):
+        shutil.copy(path, folder)
+    return folder

@@ -166,3 +166,8 @@ def write_photos(root, names=("plain", "rows", "columns"), labels_per_class=4):
             path.parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray(images[i]).save(path)
     return root
+
+
+def class_of(path):
+    """Returns the class of one of `write_photos`, whose name starts with a number."""
+    return int(Path(path).name.partition(".")[0]) % 3

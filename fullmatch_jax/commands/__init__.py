@@ -4,4 +4,14 @@ A module's `add_parser` declares the arguments, and sets `run`: a thin call into
 library. That gets the options, and the `--config.KEY` overrides if `takes_settings`.
 """
 
-NAMES = ("fit", "predict", "export", "report", "train", "evaluate", "sweep")
+NAMES = (
+    "label",
+    "suggest",
+    "fit",
+    "predict",
+    "export",
+    "report",
+    "train",
+    "evaluate",
+    "sweep",
+)

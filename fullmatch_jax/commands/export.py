@@ -1,6 +1,7 @@
 """`fullmatch export`."""
 
 import argparse
+import json
 from typing import Any, get_args
 
 import fullmatch_jax
@@ -20,12 +21,27 @@ def add_parser(commands: Any) -> None:
     add(
         "--format",
         choices=get_args(Format),
-        help="a file of jax.export, or TensorFlow's folder (default: savedmodel for "
-        "that ending, or else jax)",
+        help="a file of jax.export or of ONNX, or TensorFlow's folder (default: the "
+        "one that PATH ends in, or else jax)",
     )
     add("--output", metavar="PATH", required=True, help="the file or folder to write")
+    add(
+        "--quantize",
+        action="store_true",
+        help="round an ONNX model to int8, which is smaller and faster, and print how "
+        "often it agrees with the original",
+    )
 
 
 def run(options: argparse.Namespace) -> None:
-    description = fullmatch_jax.export(options.workdir, options.output, options.format)
+    description = fullmatch_jax.export(
+        options.workdir, options.output, options.format, quantize=options.quantize
+    )
     print(f"Wrote {options.output} and {description}")
+    if options.quantize:
+        counts = json.loads(description.read_bytes())["quantized"]
+        checked, agreed = counts["checked"], counts["agreed"]
+        print(
+            f"In int8 it gives the original's class for {agreed} of {checked} of the "
+            f"run's images ({agreed / checked:.1%})."
+        )

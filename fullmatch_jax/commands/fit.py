@@ -4,9 +4,8 @@ import argparse
 from typing import Any, get_args
 
 import fullmatch_jax
-from fullmatch_jax.fitting import settings
+from fullmatch_jax.commands import photo_flags
 from fullmatch_jax.fitting.judging import Kept
-from fullmatch_jax.models.registry import HUB_NAMES
 
 
 def add_parser(commands: Any) -> None:
@@ -28,13 +27,7 @@ def add_parser(commands: Any) -> None:
         "Images with a blank label, in a folder called unlabeled, or loose beside the "
         "class folders are unlabeled",
     )
-    add(
-        "--unlabeled",
-        "--unlabelled",
-        metavar="DIR",
-        action="append",
-        help="more unlabeled images",
-    )
+    photo_flags.add_unlabeled(parser)
     add(
         "--val",
         metavar="DIR",
@@ -54,13 +47,7 @@ def add_parser(commands: Any) -> None:
         help="fit a head on the backbone's features, fine-tune the backbone, or train "
         "a small network from scratch (default: %(default)s)",
     )
-    add(
-        "--backbone",
-        metavar="NAME",
-        help=f"{', '.join(settings.BACKBONES)}, or from the Hugging Face hub or a "
-        f"folder: {HUB_NAMES} (default: the run folder's, or else siglip, on a CPU at "
-        f"{settings.CPU_IMAGE_SIZE} pixels)",
-    )
+    photo_flags.add_backbone(parser)
     add(
         "--classes",
         metavar="A,B,C",

@@ -11,12 +11,11 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-import tqdm
 from jax import Array
 from jax.sharding import Mesh
 from numpy.typing import ArrayLike
 
-from fullmatch_jax import augment
+from fullmatch_jax import augment, progress
 from fullmatch_jax.data.cache import Cache
 from fullmatch_jax.data.dataset import EncodedImages, Split
 from fullmatch_jax.data.images import Shape, content_digest, load_images
@@ -73,7 +72,7 @@ class Encoder:
                     features[view, i] = np.frombuffer(stored, np.float32)
                     is_missing[view, i] = False
             missing = np.flatnonzero(is_missing.any(axis=0))
-            shown = tqdm.tqdm(missing, "Features", unit="image", delay=2)
+            shown = progress.Bar("Features", missing)
             size = _BATCHES_PER_CHUNK * max(map(self._batch_size, views))
             for chunk in map(np.array, batches.chunks(shown, size)):
                 pixels = load_images(images, [rows[i] for i in chunk], self.shape)

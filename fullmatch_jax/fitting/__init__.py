@@ -2,5 +2,6 @@
 
 from fullmatch_jax.fitting.embedding import embed
 from fullmatch_jax.fitting.procedure import fit
+from fullmatch_jax.fitting.suggesting import suggest
 
-__all__ = ["embed", "fit"]
+__all__ = ["embed", "fit", "suggest"]

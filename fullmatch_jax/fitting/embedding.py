@@ -1,9 +1,11 @@
 """`embed`: the features from which `fit` learns, for a program of your own."""
 
 import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from etils import epath
 
 from fullmatch_jax.config import Precision, as_config
 from fullmatch_jax.data import photos
@@ -47,21 +49,40 @@ def embed(
         image_size: The side at which it runs; by default as in `fit`.
         precision: Of its products; by default as in `fit`.
     """
+    network = create_network(
+        backbone, {"image_size": image_size, "precision": precision}
+    )
+    decoded, skipped = decode(list(photos.list_images(images, "images")), network)
+    paths = list(map(decoded.name, range(len(decoded.digests))))
+    return Embeddings(paths, encode(decoded, network), skipped)
+
+
+def create_network(
+    backbone: str | None,
+    given: Mapping[str, Any],
+    related: Sequence[epath.Path] = (),
+) -> Network:
+    """Returns the frozen backbone of `fit`, by settings and any `related` runs."""
     devices.use_every_core()
-    given = {"image_size": image_size, "precision": precision}
     overrides = {name: x for name, x in given.items() if x is not None}
-    chosen, source = settings.first_settings("head", backbone, overrides)
+    chosen, source = settings.first_settings("head", backbone, overrides, related)
     config = as_config(chosen, **overrides)
-    listed = list(photos.list_images(images, "images"))
-    decoded, skipped = collection.decode(listed, config.image_size)
+    return Network(config, 0, 3, source=source, precision=choose_precision(config))
+
+
+def decode(
+    listed: Sequence[photos.Photo], network: Network
+) -> tuple[collection.CachedImages, dict[str, str]]:
+    """Returns the photos that can be read, and by name why the others cannot."""
+    decoded, skipped = collection.decode(listed, network.config.image_size)
     if not decoded.digests:
         reason = f" {skipped[0]}" if skipped else ""
         raise InputError(f"There is no image that can be read.{reason}")
-    network = Network(config, 0, 3, source=source, precision=choose_precision(config))
-    encoder, rows = network.encoder(devices.create_mesh()), range(len(decoded.digests))
+    return decoded, {x.name: x.reason for x in skipped}
+
+
+def encode(images: collection.CachedImages, network: Network) -> np.ndarray:
+    """Returns their `[images, width]` features."""
+    encoder = network.encoder(devices.create_mesh())
     assert encoder
-    return Embeddings(
-        list(map(decoded.name, rows)),
-        encoder.encode(decoded, rows)[0],
-        {x.name: x.reason for x in skipped},
-    )
+    return encoder.encode(images, range(len(images.digests)))[0]

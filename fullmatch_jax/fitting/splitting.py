@@ -5,7 +5,7 @@ near-duplicates: far closer to each other than to most of their class, by both t
 features and their pixels. Features alone would also join look-alikes.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -52,6 +52,54 @@ class _Images(NamedTuple):
         return _Images(*(x[rows] for x in self))
 
 
+class Likeness:
+    """Measures how alike images are, against the spread of the training images."""
+
+    def __init__(
+        self,
+        points: np.ndarray,
+        sketches: np.ndarray,
+        groups: np.ndarray,
+        num_classes: int,
+    ) -> None:
+        """Takes the training images' part of the arguments of `separate`."""
+        variances = points.var(axis=0)
+        # Whitened, a class's images share few components, and near-duplicates all.
+        floor = _WHITENING_FLOOR * variances.sum() / len(points) + 1e-12
+        self._spread, self._num_classes = np.sqrt(variances + floor), num_classes
+        self._count = min(len(points) // (2 * num_classes) + 2, _MAX_NEIGHBORS)
+        # Only the other side's reach is measured against these, which may be many.
+        reach = np.full((len(points), 2), np.inf)
+        self.train = _Images(self._direct(points), sketches, reach, groups)
+
+    def describe(
+        self, points: np.ndarray, sketches: np.ndarray, groups: np.ndarray
+    ) -> _Images:
+        """Places any images among the training images."""
+        return self._with_reach(self._direct(points), sketches, groups)
+
+    def has_twin(self, rows: Sequence[int], others: Sequence[int]) -> np.ndarray:
+        """Says of some training rows whether one of `others` shows their object."""
+        x = self.train.take(np.array(rows, int))
+        queries = self._with_reach(x.directions, x.sketches, x.groups)
+        against = self.train.take(np.array(others, int))
+        found, _ = _same_object(queries, against, self._num_classes)
+        return np.isin(np.arange(len(rows)), found)
+
+    def _direct(self, points: np.ndarray) -> np.ndarray:
+        return geometry.unit_length(points / self._spread)
+
+    def _with_reach(
+        self, directions: np.ndarray, sketches: np.ndarray, groups: np.ndarray
+    ) -> _Images:
+        cosines, near = geometry.nearest(directions, self.train.directions, self._count)
+        far = _pixel_distances(
+            sketches, self.train.sketches, near[:, near.shape[1] // 2 :]
+        )
+        reach = np.stack([1 - cosines[:, -1], far.mean(axis=1)], axis=1)
+        return _Images(directions, sketches, reach + 1e-6, groups)
+
+
 def separate(
     points: Mapping[str, np.ndarray],
     sketches: Mapping[str, np.ndarray],
@@ -71,27 +119,16 @@ def separate(
         can_withhold: Whether training can do without some of its unlabeled images.
             If not, their held-out twins are unscored.
     """
-    variances = points["train"].var(axis=0)
-    # Whitened, a class's images share few components, and near-duplicates all of them.
-    floor = _WHITENING_FLOOR * variances.sum() / len(labels) + 1e-12
-    directions = {
-        name: geometry.unit_length(x / np.sqrt(variances + floor))
-        for name, x in points.items()
-    }
-    count = min(len(labels) // (2 * num_classes) + 2, _MAX_NEIGHBORS)
+    parts = points, sketches, given_groups
+    likeness = Likeness(
+        points["train"], sketches["train"], given_groups["train"], num_classes
+    )
 
     def describe(name: str, rows: np.ndarray | slice) -> _Images:
-        x, pixels = directions[name][rows], sketches[name][rows]
-        cosines, near = geometry.nearest(x, directions["train"], count)
-        far = _pixel_distances(pixels, sketches["train"], near[:, near.shape[1] // 2 :])
-        reach = np.stack([1 - cosines[:, -1], far.mean(axis=1)], axis=1)
-        return _Images(x, pixels, reach + 1e-6, given_groups[name][rows])
+        return likeness.describe(*(x[name][rows] for x in parts))
 
     labeled, in_pool = describe("train", labels != UNLABELED), labels == UNLABELED
-    # Only the other side's reach is measured against the pool, which may be large.
-    reach = np.full((len(labels), 2), np.inf)
-    pool = _Images(directions["train"], sketches["train"], reach, given_groups["train"])
-    pool, learned = pool.take(in_pool), [labeled]
+    pool, learned = likeness.train.take(in_pool), [labeled]
     withheld, unscored = np.zeros(len(labels), bool), {}
     for name in (x for x in ("val", "test") if x in points):
         held_out = describe(name, slice(None))

@@ -11,7 +11,7 @@ from fullmatch_jax.config import SETTINGS, Config
 from fullmatch_jax.data.dataset import Dataset
 from fullmatch_jax.data.photos import collection
 from fullmatch_jax.fitting import settings
-from fullmatch_jax.fitting.judging import LABELS_ONLY, SEMI_SUPERVISED
+from fullmatch_jax.fitting.judging import CROSS_VALIDATION, LABELS_ONLY, SEMI_SUPERVISED
 from fullmatch_jax.fitting.problem import Problem
 from fullmatch_jax.runs import layout
 
@@ -113,6 +113,11 @@ def _print_table(result: dict[str, Any], titles: dict[str, str]) -> None:
         print(f"  {'majority baseline':20}{score:34}{result['majority_top1']:5.1f}%")
         recall = result["recalls"][worst]
         _say(f"The worst class is {worst!r}, with a recall of {recall:.0f}%.")
+    if result["scored_on"] == CROSS_VALIDATION:
+        _say(
+            "That holds for photos like the labeled ones. Suggested ones are harder "
+            "than most, so then score random ones with --val or evaluate --test."
+        )
 
 
 def _say(text: str) -> None:

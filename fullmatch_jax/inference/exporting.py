@@ -14,24 +14,20 @@ import numpy as np
 from fullmatch_jax import files, outputs
 from fullmatch_jax.data import decoding, images, tensorflow
 from fullmatch_jax.errors import InputError
+from fullmatch_jax.features.geometry import sample_rows
 from fullmatch_jax.inference import stored
 from fullmatch_jax.inference.prediction import deployed_model
 from fullmatch_jax.methods import OwnMethod
 
-Format = Literal["jax", "savedmodel"]
+Format = Literal["jax", "onnx", "savedmodel"]
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 _MAKER = "fullmatch-jax"
 # The endings of other programs' formats, which would promise what the file is not.
-_FOREIGN_ENDINGS = {".onnx", ".ort", ".tflite", ".pb", ".h5", ".keras", ".pt", ".pth"}
-_FOREIGN_ENDINGS |= {
-    ".safetensors",
-    ".mlmodel",
-    ".mlpackage",
-    ".engine",
-    ".npz",
-    ".pkl",
-}
+_FOREIGN_ENDINGS = {".ort", ".tflite", ".pb", ".h5", ".keras", ".pt", ".pth", ".npz"}
+_FOREIGN_ENDINGS |= {".safetensors", ".mlmodel", ".mlpackage", ".engine", ".pkl"}
+# Of the run's images, so many set the ranges of int8, and so many others check it.
+_CALIBRATION_IMAGES, _CHECKED_IMAGES = 48, 200
 
 
 def export(
@@ -40,38 +36,48 @@ def export(
     format: Format | None = None,
     model: nn.Module | None = None,
     method: OwnMethod | None = None,
+    *,
+    quantize: bool = False,
 ) -> Path:
     """Exports a function from a batch of uint8 images to class probabilities.
 
-    They are those of `predict` in float32.
+    They are those of `predict` in float32. An ONNX file also gives `unknown`, a score
+    that is above 1 for an image unlike all the training images.
 
     Args:
         workdir: The run folder.
-        output: A local file for "jax", or a folder for "savedmodel". An earlier
-            export there is replaced if it is unchanged, and anything else is refused.
-        format: "jax" for `jax.export`, or "savedmodel" for TensorFlow. By default
-            the one that `output` ends in, or else "jax".
+        output: A local file, or a folder for "savedmodel". An earlier export there
+            is replaced if it is unchanged, and anything else is refused.
+        format: "jax" for `jax.export`, "onnx", or "savedmodel" for TensorFlow. By
+            default the one that `output` ends in, or else "jax".
         model: The run's own backbone, if `train` got one.
         method: Its own method, if that has its own head or prediction.
+        quantize: Whether to round an ONNX model to int8. That needs the run's images,
+            and `OUTPUT.json` then says on how many of them it agrees with the original.
 
     Returns:
         The path of `OUTPUT.json`, which has the class names and the resize recipe.
     """
     path = files.local_path(output)
     format = _choose_format(path, format)
+    if quantize and format != "onnx":
+        raise InputError("Only ONNX is quantized. End the output in .onnx.")
     description = path.with_name(f"{path.name}.json")
     outputs.check(path, description)
 
     run = stored.open_run(workdir, model, method)
     run.warn_if_unfinished()
-    classify, variables = deployed_model(run)
-
-    def function(variables: Any, pixels: jax.Array) -> jax.Array:
-        return classify(variables, pixels)[0]
-
+    about = _describe(run, format)
     with outputs.writing(path) as partial, _without_source_paths():
-        _SAVERS[format](function, variables, run.network.image_shape, partial)
-    text = json.dumps(_describe(run, format), indent=2)
+        if format == "onnx":
+            about |= _save_onnx(run, partial, quantize)
+        else:
+            classify, variables = deployed_model(run)
+            save = _save_jax if format == "jax" else _save_tensorflow
+            save(
+                lambda *x: classify(*x)[0], variables, run.network.image_shape, partial
+            )
+    text = json.dumps(about, indent=2)
     outputs.write(description, f"{text}\n".encode())
     return description
 
@@ -81,11 +87,11 @@ def _choose_format(path: Path, given: Format | None) -> Format:
     named = next((name for name in formats if ending == f".{name}"), None)
     format = given or named or "jax"
     if format not in formats:
-        raise InputError(f"format must be {' or '.join(formats)}, not {format!r}.")
+        raise InputError(f"format must be one of {', '.join(formats)}, not {format!r}.")
     if named != format and (named or ending in _FOREIGN_ENDINGS):
         raise InputError(
             f"An export in the format {format} cannot end in {ending}. The formats are "
-            f"{' and '.join(formats)}, and so are their endings."
+            f"{', '.join(formats)}, and so are their endings."
         )
     return format
 
@@ -102,10 +108,12 @@ def _without_source_paths() -> Iterator[None]:
         jax.config.update(name, limit)
 
 
+def _any_batch(shape: images.Shape) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((*jax.export.symbolic_shape("batch"), *shape), np.uint8)
+
+
 def _save_jax(function: Any, variables: Any, shape: images.Shape, path: Path) -> None:
-    pixels = jax.ShapeDtypeStruct(
-        (*jax.export.symbolic_shape("batch"), *shape), np.uint8
-    )
+    pixels = _any_batch(shape)
     model = jax.jit(functools.partial(function, variables))
     path.write_bytes(jax.export.export(model, platforms=_PLATFORMS)(pixels).serialize())
 
@@ -135,7 +143,41 @@ def _save_tensorflow(
     tf.saved_model.save(module, str(path), serve, options)
 
 
-_SAVERS = {"jax": _save_jax, "savedmodel": _save_tensorflow}
+def _save_onnx(run: stored.StoredRun, path: Path, quantize: bool) -> dict[str, Any]:
+    """Returns what the description says of this format alone."""
+    from fullmatch_jax.inference.to_onnx import converting, quantizing
+
+    samples = _sample_images(run) if quantize else None
+    classify, variables = deployed_model(run)
+    model = converting.convert(
+        lambda *x: dict(zip(("probabilities", "unknown"), classify(*x), strict=True)),
+        variables,
+        _any_batch(run.network.image_shape),
+    )
+    path.write_bytes(model.SerializeToString())
+    about: dict[str, Any] = {
+        "second_output": "float32 unknown, [batch]: above 1 for an unknown image",
+        "detects_unknown": run.novelty is not None,
+        "quantized": None,
+    }
+    if samples:
+        calibration, checked = samples
+        exact = quantizing.predict(path, checked).argmax(axis=1)
+        quantizing.quantize(path, calibration)
+        agreed = quantizing.predict(path, checked).argmax(axis=1) == exact
+        about["quantized"] = {"checked": len(checked), "agreed": int(agreed.sum())}
+    return about
+
+
+def _sample_images(run: stored.StoredRun) -> list[np.ndarray]:
+    """Returns training images to calibrate on, and others to check on."""
+    try:
+        train = run.load_dataset().train
+        rows = sample_rows(len(train.labels), _CALIBRATION_IMAGES + _CHECKED_IMAGES)
+        pixels = images.load_images(train.images, list(rows), run.network.image_shape)
+    except InputError as error:
+        raise InputError(f"Quantizing needs the run's images. {error}") from error
+    return np.split(pixels, [min(_CALIBRATION_IMAGES, len(pixels) // 2)])
 
 
 def _describe(run: stored.StoredRun, format: str) -> dict[str, Any]:

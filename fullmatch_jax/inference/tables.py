@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tqdm
 
-from fullmatch_jax import outputs, terminal
+from fullmatch_jax import outputs, progress, terminal
 from fullmatch_jax.data.photos import spreadsheet
 from fullmatch_jax.errors import InputError
 from fullmatch_jax.inference.prediction import Predictions
@@ -34,7 +33,7 @@ def print_table(stream: Iterable[Predictions]) -> None:
 
 def write_csv(stream: Iterable[Predictions], output: Path, every_class: bool) -> None:
     """Writes a CSV file whole or not at all."""
-    bar = tqdm.tqdm(desc="Predicting", unit="image", delay=2)
+    bar = progress.Bar("Predicting")
     with outputs.writing(output) as partial, partial.open("wb") as file, bar:
         for i, part in enumerate(_noting_faults(stream)):
             rows, text = _rows(part), ""
@@ -52,6 +51,13 @@ def write_csv(stream: Iterable[Predictions], output: Path, every_class: bool) ->
             text += spreadsheet.format_rows(rows)
             file.write(text.encode())
             bar.update(len(rows))
+
+
+def consume(stream: Iterable[Predictions]) -> None:
+    """Shows only the progress and the faults."""
+    with progress.Bar("Predicting") as bar:
+        for part in _noting_faults(stream):
+            bar.update(len(part.paths))
 
 
 def _rows(part: Predictions) -> list[tuple[Any, ...]]:

@@ -19,7 +19,7 @@ from fullmatch_jax.models.conversion import (
 )
 from fullmatch_jax.models.family import Family, PretrainedArchitecture, Tensors
 from fullmatch_jax.models.layers import Layers
-from fullmatch_jax.models.transformer import MLP_IN, MLP_OUT, Block, Sizes
+from fullmatch_jax.models.transformer import MLP_IN, MLP_OUT, Block, Sizes, tanh_gelu
 
 # Our name for each layer of a block, and transformers'.
 _BLOCK_LAYERS = {
@@ -59,7 +59,7 @@ class AttentionPooling(nn.Module):
         query = jnp.broadcast_to(probe, (patches.shape[0], 1, sizes.width))
         x = transformer.attention(query, patches, sizes, self.layers)[:, 0]
         y = nn.LayerNorm(sizes.epsilon, name="norm")(x)
-        return x.astype(jnp.float32) + transformer.mlp(y, sizes, self.layers, nn.gelu)
+        return x.astype(jnp.float32) + transformer.mlp(y, sizes, self.layers, tanh_gelu)
 
 
 class ImageTower(nn.Module):
@@ -84,7 +84,7 @@ class ImageTower(nn.Module):
                 sizes,
                 self.layers,
                 drop_rate=train * self.stochastic_depth * i / max(sizes.depth - 1, 1),
-                activation=nn.gelu,
+                activation=tanh_gelu,
                 name=f"block{i + 1}",
             )(x)
             patches.append(x)
@@ -104,7 +104,7 @@ class TextTower(nn.Module):
         sizes = self.sizes
         x += self.param("stem_positions", nn.initializers.normal(0.02), x.shape[1:])
         for i in range(sizes.depth):
-            x = Block(sizes, Layers(), activation=nn.gelu, name=f"block{i + 1}")(x)
+            x = Block(sizes, Layers(), activation=tanh_gelu, name=f"block{i + 1}")(x)
         # It learned with no mask, and reads the last token even if that is padding.
         x = nn.LayerNorm(sizes.epsilon, name="norm")(x[:, -1])
         return nn.Dense(self.output_width, name="head")(x)

@@ -26,9 +26,21 @@ class Sizes(NamedTuple):
     layer_scale: bool  # DINOv2 scales each residual branch by a learned vector.
 
 
+# These three are compiled only to have a name, by which an export to ONNX knows them.
+@jax.jit
 def exact_gelu(x: Array) -> Array:
     """JAX's goes through erfc, which costs several times as much."""
     return 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5))
+
+
+@jax.jit
+def tanh_gelu(x: Array) -> Array:
+    return nn.gelu(x, approximate=True)
+
+
+@jax.jit
+def attention_softmax(scores: Array) -> Array:
+    return nn.softmax(scores)
 
 
 class Block(nn.Module):
@@ -76,7 +88,7 @@ def attention(queries: Array, tokens: Array, sizes: Sizes, layers: Layers) -> Ar
 
     keys, values = heads(tokens, "key"), heads(tokens, "value")
     scores = (heads(queries, "query") * keys.shape[-1] ** -0.5) @ keys.swapaxes(2, 3)
-    mixed = nn.softmax(scores.astype(jnp.float32)).astype(values.dtype) @ values
+    mixed = attention_softmax(scores.astype(jnp.float32)).astype(values.dtype) @ values
     output = layers.dense(sizes.width, name="output")
     return output(mixed.swapaxes(1, 2).reshape(queries.shape))
 

@@ -1,6 +1,7 @@
 """`report`: one HTML page, which needs no other file, for one run or several."""
 
 import base64
+import collections
 import io
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,17 +14,20 @@ from PIL import Image
 
 from fullmatch_jax import files, outputs
 from fullmatch_jax.data import decoding, images, photos
+from fullmatch_jax.data.dataset import UNLABELED
 from fullmatch_jax.data.photos import spreadsheet
 from fullmatch_jax.errors import InputError
 from fullmatch_jax.evaluation.collapse import class_fractions, find_collapse
+from fullmatch_jax.features.encoder import Images
 from fullmatch_jax.inference import stored
 from fullmatch_jax.reporting import charts
+from fullmatch_jax.reporting.next_steps import next_steps
 from fullmatch_jax.reporting.review import Guess, HeldOut, Review, review
 from fullmatch_jax.runs import layout, logs, records
 from fullmatch_jax.runtime import devices
 
 _THUMBNAILS, _THUMBNAIL_SIDE = 12, 96
-_MAX_CLASSES = 20
+_MAX_CLASSES, _COMMONEST = 20, 3
 _NOTHING_ACCEPTED = 0.01
 
 
@@ -94,6 +98,7 @@ def _describe(
         "record": record,
         "step": last.get("step", 0),
         "result": files.read_json(folder / layout.RESULT),
+        "is_fit": (folder / layout.PHOTOS).exists(),
         "warnings": [],
     }
     shown["warnings"] += shown["result"].get("warnings", [])
@@ -117,17 +122,17 @@ def _describe(
             f"The model {collapse}. Unless the images are that uneven, label more of "
             "the classes that lose."
         )
-    if findings.held_out:
-        shown["entropies"] = scipy.special.entr(findings.held_out.probabilities).sum(
-            axis=1
-        )
+    if held_out := findings.held_out:
+        shown["entropies"] = scipy.special.entr(held_out.probabilities).sum(axis=1)
     return shown | {
         "num_labeled": len(findings.labeled_indices),
-        "classes": findings.held_out and _confusion(findings.held_out, names),
+        "classes": held_out and _confusion(held_out, names),
         "views": {k: list(map(_thumbnail, v)) for k, v in findings.views.items()},
-        "confident": _gallery(findings, findings.confident),
-        "doubtful": _gallery(findings, findings.doubtful),
-        "uncertain": _gallery(findings, findings.uncertain),
+        "confident": _gallery(train.images, names, findings.confident),
+        "doubtful": _gallery(train.images, names, findings.doubtful),
+        "uncertain": _gallery(train.images, names, findings.uncertain),
+        "mistakes": held_out and _gallery(held_out.images, names, findings.mistakes),
+        "steps": next_steps(str(folder), shown["result"], len(findings.doubtful)),
         "table": _write_table(findings, table),
     }
 
@@ -138,7 +143,11 @@ def _confusion(held_out: HeldOut, names: Sequence[str]) -> dict[str, Any]:
     counts = np.bincount(labels, minlength=len(names))
     recall = np.bincount(labels, labels == predicted, len(names)) / counts.clip(1)
     hardest = np.sort(np.lexsort((recall, counts == 0))[:_MAX_CLASSES])
+    mistakes = collections.Counter(
+        (names[i], names[j]) for i, j in zip(labels, predicted, strict=True) if i != j
+    )
     return {
+        "commonest": mistakes.most_common(_COMMONEST),
         "scored_on": held_out.name,
         "count": len(labels),
         "columns": [names[i] for i in hardest],
@@ -157,22 +166,21 @@ def _confusion(held_out: HeldOut, names: Sequence[str]) -> dict[str, Any]:
     }
 
 
-def _gallery(findings: Review, guesses: list[Guess]) -> list[dict[str, Any]]:
-    dataset, guesses = findings.dataset, guesses[:_THUMBNAILS]
-    source, shape = dataset.train.images, (_THUMBNAIL_SIDE, _THUMBNAIL_SIDE, 3)
+def _gallery(
+    source: Images, names: Sequence[str], guesses: list[Guess]
+) -> list[dict[str, Any]]:
+    shape = (_THUMBNAIL_SIDE, _THUMBNAIL_SIDE, 3)
     return [
         {
             "source": _thumbnail(images.load_image(source, x.row, shape)),
             "name": f"Image {x.row}"
             if isinstance(source, np.ndarray)
             else source.name(x.row),
-            "best": dataset.class_names[x.best],
+            "best": names[x.best],
             "confidence": x.confidence,
-            "given": dataset.class_names[dataset.train.labels[x.row]]
-            if x.row in findings.labeled_indices
-            else None,
+            "given": None if x.given == UNLABELED else names[x.given],
         }
-        for x in guesses
+        for x in guesses[:_THUMBNAILS]
     ]
 
 

@@ -9,10 +9,11 @@ import numpy as np
 import scipy.special
 
 from fullmatch_jax import augment, files
-from fullmatch_jax.data.dataset import Dataset
+from fullmatch_jax.data.dataset import UNLABELED, Dataset
 from fullmatch_jax.data.images import load_images
 from fullmatch_jax.evaluation.collapse import class_fractions
 from fullmatch_jax.experiment.data import create_augmenter, source_shape
+from fullmatch_jax.features.encoder import Images
 from fullmatch_jax.features.geometry import sample_rows
 from fullmatch_jax.inference import scoring, stored
 from fullmatch_jax.runs import layout
@@ -24,17 +25,20 @@ _WRONG_LABELS = 0.1  # The fraction that is assumed.
 
 
 class Guess(NamedTuple):
-    """A training image, and the model's best class for it."""
+    """An image, the model's best class for it, and any class that it was given."""
 
     row: int
     best: int
     confidence: float
+    given: int = UNLABELED
 
 
 class HeldOut(NamedTuple):
     """Predictions for labeled images that the model did not learn from."""
 
     name: str
+    images: Images
+    rows: np.ndarray
     labels: np.ndarray
     probabilities: np.ndarray
 
@@ -51,6 +55,7 @@ class Review(NamedTuple):
         Guess
     ]  # Unlabeled images, taking each pair of top two classes in turn.
     doubtful: list[Guess]  # Labeled images whose label is more likely wrong than right.
+    mistakes: list[Guess]  # Held-out images, taking each kind of mistake in turn.
     views: dict[str, np.ndarray]  # Some images' weak and strong views.
 
 
@@ -73,12 +78,20 @@ def review(run: stored.StoredRun) -> Review:
         was_held = ~np.isnan(logits[:, 0])
         checked, checked_probabilities = labeled[was_held], calibrated(logits[was_held])
         labels = dataset.train.labels[checked]
-        held_out = HeldOut("cross-validation", labels, checked_probabilities)
+        held_out = HeldOut(
+            "cross-validation",
+            dataset.train.images,
+            checked,
+            labels,
+            checked_probabilities,
+        )
     if name := next((x for x in ("test", "val") if x in dataset.held_out), None):
         split = dataset.held_out[name]
         some = sample_rows(len(split.labels), _MAX_ROWS)
         logits = compute_logits(run.variables, split.images, some)
-        held_out = HeldOut(name, split.labels[some], calibrated(logits))
+        held_out = HeldOut(
+            name, split.images, some, split.labels[some], calibrated(logits)
+        )
 
     doubts = find_doubtful(checked_probabilities, dataset.train.labels[checked])
     unlabeled, guesses = rows[~is_labeled], pool[~is_labeled]
@@ -93,7 +106,8 @@ def review(run: stored.StoredRun) -> Review:
         _guesses(unlabeled, guesses, _round_robin(top2[:, 0], -first)),
         # Only among similar margins, or a confident image would be listed early.
         _guesses(unlabeled, guesses, _round_robin(pairs, first - second, bands=5)),
-        _guesses(checked, checked_probabilities, doubts),
+        _guesses(checked, checked_probabilities, doubts, dataset.train.labels[checked]),
+        _find_mistakes(held_out) if held_out else [],
         _views(run, dataset, rows[:: math.ceil(len(rows) / _NUM_VIEWS)]),
     )
 
@@ -112,11 +126,28 @@ def find_doubtful(probabilities: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return rows[support[rows].argsort()]
 
 
+def _find_mistakes(held_out: HeldOut) -> list[Guess]:
+    _, _, rows, labels, probabilities = held_out
+    best, confidence = probabilities.argmax(axis=1), probabilities.max(axis=1)
+    wrong = np.flatnonzero(best != labels)
+    kinds = labels[wrong] * probabilities.shape[1] + best[wrong]
+    return _guesses(
+        rows, probabilities, wrong[_round_robin(kinds, -confidence[wrong])], labels
+    )
+
+
 def _guesses(
-    rows: np.ndarray, probabilities: np.ndarray, order: Iterable[int]
+    rows: np.ndarray,
+    probabilities: np.ndarray,
+    order: Iterable[int],
+    labels: np.ndarray | None = None,
 ) -> list[Guess]:
     best, confidence = probabilities.argmax(axis=1), probabilities.max(axis=1)
-    return [Guess(int(rows[i]), int(best[i]), float(confidence[i])) for i in order]
+    given = np.full(len(rows), UNLABELED) if labels is None else labels
+    return [
+        Guess(int(rows[i]), int(best[i]), float(confidence[i]), int(given[i]))
+        for i in order
+    ]
 
 
 def _round_robin(groups: np.ndarray, costs: np.ndarray, bands: int = 0) -> np.ndarray:

@@ -25,7 +25,7 @@ def read(tmp_path):
     def read(content, **options):
         path = tmp_path / "labels.csv"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        rows, _ = label_table.read_labels(
+        rows, *_ = label_table.read_labels(
             str(path), label_table.TableOptions(**options)
         )
         return [(os.path.relpath(x.path, tmp_path), *x[1:3]) for x in rows]
@@ -211,5 +211,5 @@ def test_a_written_label_is_no_formula_and_reads_back(tmp_path_factory, label):
     path = tmp_path_factory.mktemp("table") / "labels.csv"
     path.write_text(text)
     path.with_name("-a.png").touch()
-    rows, _ = label_table.read_labels(str(path), label_table.TableOptions())
+    rows, *_ = label_table.read_labels(str(path), label_table.TableOptions())
     assert rows == [(str(path.with_name("-a.png")), label, None, None)]

@@ -142,8 +142,8 @@ def test_exports_give_predicts_probabilities_without_the_package(root, tmp_path)
     )
     for path in (tmp_path / "model.jax", tmp_path / "saved" / "saved_model.pb"):
         assert b"fullmatch_jax/" not in path.read_bytes()
-    with pytest.raises(InputError, match=r"cannot end in \.onnx"):
-        fullmatch_jax.export(root / "run", tmp_path / "model.onnx")
+    with pytest.raises(InputError, match=r"cannot end in \.tflite"):
+        fullmatch_jax.export(root / "run", tmp_path / "model.tflite")
     for occupied in (root / "train", paths[0], root / "run" / "run"):
         with pytest.raises(InputError, match="made elsewhere"):
             fullmatch_jax.export(root / "run", occupied)

@@ -12,9 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
-import tqdm
+from PIL import Image
 
-from fullmatch_jax import files
+from fullmatch_jax import files, progress
 from fullmatch_jax.data import decoding, images
 from fullmatch_jax.data.cache import Cache
 from fullmatch_jax.data.dataset import UNLABELED, Dataset, Reading, Split, fingerprint
@@ -80,8 +80,7 @@ class CachedImages:
         digest, name, _ = self._rows[index]
         if content := self._cache.get(digest):
             return content
-        image = Photo(name).open(self._side, self._recipe)
-        content = images.thumbnail(image, self._side)
+        content = images.thumbnail(self.open_original(index, self._side), self._side)
         if images.digest(content) != digest:
             raise InputError(f"{name} has changed since the run was made.")
         self._cache.put({digest: content})
@@ -89,6 +88,14 @@ class CachedImages:
 
     def name(self, index: int) -> str:
         return self._rows[index][1]
+
+    def open_original(self, index: int, side: int) -> Image.Image:
+        """Decodes the file itself, as for a network of `side` pixels."""
+        return Photo(self.name(index)).open(side, self._recipe)
+
+    def take(self, indices: Sequence[int]) -> "CachedImages":
+        rows = [self._rows[i] for i in indices]
+        return CachedImages(rows, self._side, self._recipe, self._cache)
 
 
 def collect(
@@ -125,7 +132,8 @@ def collect(
         if any(digest in kept[other] for other in order[: order.index(name)]):
             left_out.add(digest)
             continue
-        num_copies += digest in kept[name]
+        # A labeled file may be listed again with the rest of its folder.
+        num_copies += kept[name].get(digest, photo).name != photo.name
         if photo.label or digest not in kept[name]:
             kept[name][digest] = photo
     known = {x.label for x in kept["train"].values() if x.label}
@@ -155,10 +163,10 @@ def collect(
 
 
 def decode(
-    photos: Sequence[Photo], side: int
+    photos: Sequence[Photo], side: int, recipe: decoding.PixelRecipe | None = None
 ) -> tuple[CachedImages, list[UnreadableImageError]]:
     """Returns the photos that can be read, in their order, and the others' errors."""
-    recipe, digests = _store([("train", x) for x in photos], side, None)
+    recipe, digests = _store([("train", x) for x in photos], side, recipe)
     rows = [
         (digest, photo.name, UNLABELED)
         for digest, photo in zip(digests, photos, strict=True)
@@ -284,7 +292,7 @@ def _each_once(
         text = json.dumps(value).encode()
         return json.loads(text), entries | ({key: text} if key else {})
 
-    bar = tqdm.tqdm(desc="Reading", total=len(photos), unit="image", delay=1)
+    bar = progress.Bar("Reading", total=len(photos))
     pool = ThreadPoolExecutor(hardware.num_cores())
     with contextlib.closing(Cache()) as cache, bar, pool:
         for start in range(0, len(photos), _CHUNK):

@@ -88,18 +88,23 @@ def list_splits(
         splits["train"] += pool
     for name, source in {"val": val, "test": test}.items():
         if source is not None:
-            found = _list_labeled(source, name, lister, options)
-            photos = found.get(name) or (
-                next(iter(found.values())) if len(found) == 1 else None
-            )
-            if photos is None and found:
-                raise InputError(f"{source} has several splits, but no {name} split.")
-            if splits.setdefault(name, photos or []) != (photos or []):
+            photos = list_held_out(source, name, lister, options)
+            if splits.setdefault(name, photos) != photos:
                 raise InputError(
                     f"The labeled images have a {name} split of their own, so there "
                     f"can be no --{name} beside it."
                 )
     return splits, lister.notes
+
+
+def list_held_out(
+    source: LabeledImages, name: str, lister: Lister, options: label_table.TableOptions
+) -> list[Photo]:
+    """Lists labeled images: those of the split `name`, if there are several."""
+    found = _list_labeled(source, name, lister, options)
+    if len(found) > 1 and not found.get(name):
+        raise InputError(f"{source} has several splits, but no {name} split.")
+    return found.get(name) or next(iter(found.values()), [])
 
 
 def _list_labeled(
@@ -114,10 +119,10 @@ def _list_labeled(
             split or role: [Photo(x.path, x.class_name) for x in images]
             for split, images in lister.splits(root).items()
         }
-    rows, note = label_table.read_labels(str(root), options)
-    lister.note(note)
+    table = label_table.read_labels(str(root), options)
+    lister.note(table.note)
     splits: dict[str, list[Photo]] = {}
-    for path, label, split, group in rows:
+    for path, label, split, group in table.rows:
         split, label = ("train", None) if split == "unlabeled" else (split, label)
         splits.setdefault(split or role, []).append(Photo(path, label, group=group))
     return splits

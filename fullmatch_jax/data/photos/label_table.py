@@ -50,6 +50,17 @@ class Labeled(NamedTuple):
     group: str | None
 
 
+class Labels(NamedTuple):
+    """A table's rows, where they were found, and a sentence that says so."""
+
+    rows: list[Labeled]
+    note: str
+    has_header: bool
+    path_column: int
+    label_columns: list[int]
+    split_column: int | None
+
+
 class _Table(NamedTuple):
     path: str
     header: list[str]  # Empty if there is none.
@@ -71,8 +82,8 @@ class _Table(NamedTuple):
         return InputError(f"Line {row.line} of {self.path} {text}")
 
 
-def read_labels(path: str, options: TableOptions) -> tuple[list[Labeled], str]:
-    """Returns a CSV file's rows, and a sentence that says which columns were read."""
+def read_labels(path: str, options: TableOptions) -> Labels:
+    """Reads a CSV file of images and labels."""
     folder = options.image_folder or path.rpartition("/")[0] or "/"
     if not (folder := files.absolute_path(folder)).is_dir():
         raise InputError(f"There is no folder {folder}.")
@@ -97,7 +108,8 @@ def read_labels(path: str, options: TableOptions) -> tuple[list[Labeled], str]:
     if groups is not None:
         note += f", with groups in column {table.describe(groups)}"
     members = [None if groups is None else x.cell(groups) or None for x in table.rows]
-    return list(map(Labeled, found, names, roles, members)), f"{note}."
+    rows = list(map(Labeled, found, names, roles, members))
+    return Labels(rows, f"{note}.", bool(table.header), paths, labels, splits)
 
 
 def whole_number(label: str) -> str | None:
@@ -106,9 +118,16 @@ def whole_number(label: str) -> str | None:
     return number[1] + number[2] if number else None
 
 
+def spelling_key(label: str) -> str:
+    """Returns what two labels share if one table cannot have them as two classes."""
+    return whole_number(label) or re.sub(
+        r"^(-?\d+[.,]\d+?)0+$", r"\1", label.casefold()
+    )
+
+
 def _find_header(path: str, options: TableOptions, locator: Locator) -> _Table:
     """Parts the rows from their header, and from any title above it."""
-    rows = spreadsheet.read_rows(path, options.encoding)
+    _, rows = spreadsheet.read_table(path, options.encoding)
     given = {options.path_column, options.label_column}
 
     def is_known(cell: str) -> bool:
@@ -303,9 +322,7 @@ def _unify(
     spellings: dict[str, dict[str, Row]] = {}
     for row, label in zip(table.rows, labels, strict=True):
         if label is not None:
-            plain = re.sub(r"^(-?\d+[.,]\d+?)0+$", r"\1", label.casefold())
-            key = whole_number(label) or plain
-            spellings.setdefault(key, {}).setdefault(label, row)
+            spellings.setdefault(spelling_key(label), {}).setdefault(label, row)
     merged: dict[str | None, str] = {}
     for key, rows in spellings.items():
         if len(rows) > 1 and not rows.keys() <= folders:

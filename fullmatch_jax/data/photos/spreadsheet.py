@@ -30,8 +30,8 @@ class Row(NamedTuple):
         return self.cells[column] if column < len(self.cells) else ""
 
 
-def read_rows(path: str, encoding: str | None = None) -> list[Row]:
-    """Reads a table of images, separated by commas, semicolons or tabs."""
+def read_table(path: str, encoding: str | None = None) -> tuple[str, list[Row]]:
+    """Returns a table's separator, a comma, semicolon or tab, and its rows."""
     text = _decode(path, encoding)
 
     def fit(rows: list[Row]) -> tuple[int, int]:
@@ -40,20 +40,28 @@ def read_rows(path: str, encoding: str | None = None) -> list[Row]:
         return sum(any(map(ENDINGS.search, cells)) for cells in split), len(split)
 
     # A quote that is never closed takes in this last line too.
-    tables = (_parse(f"{text}\nend", separator, path) for separator in ",;\t")
-    *rows, last = max(tables, key=fit)
+    tables = ((x, _parse(f"{text}\nend", x, path)) for x in ",;\t")
+    separator, (*rows, last) = max(tables, key=lambda table: fit(table[1]))
     if last.cells != ["end"]:
         raise InputError(
             f"Line {last.line} of {path} opens a quote and never closes it."
         )
-    return rows
+    return separator, rows
 
 
 def format_rows(rows: Iterable[Sequence[Any]]) -> str:
     """Returns CSV lines in which no text is a formula, even if split at semicolons."""
+    return format_cells(
+        [escape(x) if isinstance(x, str) else x for x in y] for y in rows
+    )
+
+
+def format_cells(rows: Iterable[Sequence[Any]], separator: str = ",") -> str:
+    """Returns CSV lines of cells that are escaped already, or are the user's own."""
     text = io.StringIO()
-    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-    writer.writerows([_escape(x) if isinstance(x, str) else x for x in y] for y in rows)
+    csv.writer(
+        text, delimiter=separator, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n"
+    ).writerows(rows)
     return text.getvalue()
 
 
@@ -62,7 +70,8 @@ def unescape(cell: str) -> str:
     return cell.removeprefix("'") if _NEEDS_APOSTROPHE.match(cell) else cell
 
 
-def _escape(cell: str) -> str:
+def escape(cell: str) -> str:
+    """Returns text that a spreadsheet keeps as text, and that UTF-8 can hold."""
     # A file's name may be in no encoding at all. A URL can hold any bytes.
     if (encodable := cell.encode(errors="backslashreplace").decode()) != cell:
         cell = Path(cell).as_uri() if cell.startswith("/") else encodable

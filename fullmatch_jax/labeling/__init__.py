@@ -1,0 +1,1 @@
+"""`label`: a local web page that goes from no labels to a fitted run."""
