@@ -42,9 +42,11 @@ def in_bucket(path: PathLike) -> bool:
 def absolute_path(path: PathLike, start: PathLike = "") -> epath.Path:
     """Resolves a local or bucket path, which if relative begins at `start`."""
     if not in_bucket(path):
-        path = epath.Path(start or ".") / Path(path).expanduser()
+        # Unlike pathlib's, this leaves alone `./~`, and `~name` if it is no user's.
+        expand = os.path.expanduser
+        path = epath.Path(expand(start) or ".") / expand(path)
     if not in_bucket(path):
-        return epath.Path(Path(path).expanduser().resolve())
+        return epath.Path(Path(path).resolve())
     if not str(path).startswith("gs://"):
         raise InputError(
             f"Cannot open {path}: a path must be local, or start with gs://"

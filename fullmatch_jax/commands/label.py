@@ -51,7 +51,7 @@ def run(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
     chosen = Options(
         folder,
         labels,
-        options.workdir or f"runs/{photos.stem}",
+        options.workdir,
         options.classes.split(",") if options.classes else (),
         options.backbone,
         photo_flags.check_feature_settings(overrides),

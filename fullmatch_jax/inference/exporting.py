@@ -145,7 +145,7 @@ def _save_tensorflow(
 
 def _save_onnx(run: stored.StoredRun, path: Path, quantize: bool) -> dict[str, Any]:
     """Returns what the description says of this format alone."""
-    from fullmatch_jax.inference.to_onnx import converting, quantizing
+    from fullmatch_jax.inference.to_onnx import converting, quantizing, running
 
     samples = _sample_images(run) if quantize else None
     classify, variables = deployed_model(run)
@@ -155,6 +155,10 @@ def _save_onnx(run: stored.StoredRun, path: Path, quantize: bool) -> dict[str, A
         _any_batch(run.network.image_shape),
     )
     path.write_bytes(model.SerializeToString())
+    if run.network.own_backbone or run.network.method:
+        shape = run.network.image_shape
+        pixels = np.random.default_rng(0).integers(0, 256, (3, *shape), np.uint8)
+        running.check(path, pixels, np.asarray(jax.jit(classify)(variables, pixels)[0]))
     about: dict[str, Any] = {
         "second_output": "float32 unknown, [batch]: above 1 for an unknown image",
         "detects_unknown": run.novelty is not None,
@@ -162,9 +166,9 @@ def _save_onnx(run: stored.StoredRun, path: Path, quantize: bool) -> dict[str, A
     }
     if samples:
         calibration, checked = samples
-        exact = quantizing.predict(path, checked).argmax(axis=1)
+        exact = running.predict(path, checked).argmax(axis=1)
         quantizing.quantize(path, calibration)
-        agreed = quantizing.predict(path, checked).argmax(axis=1) == exact
+        agreed = running.predict(path, checked).argmax(axis=1) == exact
         about["quantized"] = {"checked": len(checked), "agreed": int(agreed.sum())}
     return about
 

@@ -35,10 +35,11 @@ class Sorter:
             raise InputError(f"min_confidence must be 0 to 1, not {min_confidence}.")
         if folder.exists() and not folder.is_dir():
             raise InputError(f"Cannot sort into {folder}, which is no folder.")
-        for source in sources:
+        roots = [str(files.absolute_path(source)) for source in sources]
+        for source, root in zip(sources, roots, strict=True):
             if link and files.in_bucket(source):
                 raise InputError(f"Cannot link to {source}, which is in a bucket.")
-            if folder.is_relative_to(str(files.absolute_path(source))):
+            if folder.is_relative_to(root):
                 raise InputError(
                     f"{folder} is within {source}, where fit would take the model's "
                     "guesses for labels. Sort into a folder elsewhere."
@@ -46,9 +47,11 @@ class Sorter:
         self.counts: collections.Counter[str] = collections.Counter()
         self._folder, self._min_confidence, self._link = folder, min_confidence, link
         self._numbers: dict[Path, Iterator[int]] = {}
-        by_size = collections.defaultdict(list)
+        by_size, inputs = collections.defaultdict(list), set(map(Path, roots))
         for path in filter(Path.is_file, folder.rglob("*")):
-            by_size[path.stat().st_size].append(path)
+            is_hidden = any(x[0] == "." for x in path.relative_to(folder).parts)
+            if not is_hidden and inputs.isdisjoint([path, *path.parents]):
+                by_size[path.stat().st_size].append(path)
         self._earlier = functools.cache(lambda size: set(map(_digest, by_size[size])))
 
     def sort(self, stream: Iterable[Predictions]) -> Iterator[Predictions]:

@@ -57,11 +57,9 @@ class Catalog:
         )
 
     def by_row(self, entries: Entries) -> dict[int, Entry]:
-        """Returns the entries that have a label, in their order."""
+        """Returns the entries that have a label or are held out, in their order."""
         rows = self._by_path
-        return {
-            rows[path]: x for path, x in entries.items() if x.label and path in rows
-        }
+        return {rows[path]: x for path, x in entries.items() if any(x) and path in rows}
 
     def paths(self, row: int, entries: Entries) -> list[str]:
         """Returns those of an image's copies that have an entry, or else the first."""

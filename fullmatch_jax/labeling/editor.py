@@ -80,8 +80,9 @@ class Editor:
                             f"{Path(path).name} was labeled {now.label!r} meanwhile, "
                             "and stays so. Nothing was changed."
                         )
-                    split = VALIDATION if is_random and not now.label else now.split
-                    changes[path] = Entry(name, split if is_learned else None)
+                    is_held_out = is_random and is_learned and not now.label
+                    split = now.split or (VALIDATION if is_held_out else None)
+                    changes[path] = Entry(name, split)
             return self._write(changes)
 
     def skip(self, image_ids: Sequence[str]) -> str:

@@ -25,6 +25,7 @@ class Ledger:
     def __init__(self, path: Path) -> None:
         self.file = LabelFile(path)
         self.overwritten: dict[str, Entry] = {}
+        self._confirmed: dict[str, Entry] = {}  # In the order of their first labels.
         self._journal = path.with_name(f".{path.name}.journal")
 
     def refresh(self) -> bool:
@@ -41,6 +42,12 @@ class Ledger:
     def entry(self, path: str) -> Entry:
         return self.file.entries.get(path, Entry())
 
+    def by_age(self) -> dict[str, Entry]:
+        """Returns the table's entries, with those last that were labeled here last."""
+        entries = self.file.entries
+        others = {k: x for k, x in entries.items() if k not in self._confirmed}
+        return others | {k: entries[k] for k in self._confirmed if k in entries}
+
     def write(self, changes: Changes) -> None:
         """Puts the changes on disk."""
         self.file.write(changes)
@@ -53,25 +60,28 @@ class Ledger:
         rows = [[path.removeprefix(folder), *entry] for path, entry in changes.items()]
         with self._journal.open("a") as journal:
             journal.write(f"\n{json.dumps(rows)}")
+        self._note(changes)
         self.overwritten = {
             path: x for path, x in self.overwritten.items() if path not in changes
         }
 
+    def _note(self, changes: Changes) -> None:
+        for path, entry in changes.items():
+            self._confirmed[path] = entry
+            if not entry.label:
+                del self._confirmed[path]
+
     def _refresh(self) -> bool:
         if not self.file.refresh():
             return False
-        confirmed = {}
-        for line in (
-            self._journal.read_text().split("\n") if self._journal.exists() else ()
-        ):
+        self._confirmed, folder = {}, self._journal.parent
+        text = self._journal.read_text() if self._journal.exists() else ""
+        for line in text.split("\n"):
             with contextlib.suppress(ValueError):  # A kill may have cut a line short.
-                for path, *entry in json.loads(line):
-                    confirmed[str(self._journal.parent / path)] = Entry(*entry)
+                self._note({str(folder / x): Entry(*y) for x, *y in json.loads(line)})
         self.overwritten = {
             path: entry
-            for path, entry in confirmed.items()
-            if entry.label
-            and entry.label != self.entry(path).label
-            and Path(path).exists()
+            for path, entry in self._confirmed.items()
+            if entry.label != self.entry(path).label and Path(path).exists()
         }
         return True

@@ -11,6 +11,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from etils import epath
+
 from fullmatch_jax import files, fitting, progress, terminal
 from fullmatch_jax.data.photos import Photo
 from fullmatch_jax.data.photos.label_file import Entry
@@ -19,6 +21,7 @@ from fullmatch_jax.fitting import embedding
 from fullmatch_jax.labeling import advice
 from fullmatch_jax.labeling.catalog import Catalog, Entries
 from fullmatch_jax.labeling.editor import Editor
+from fullmatch_jax.runs import earlier
 
 T = TypeVar("T")
 
@@ -31,7 +34,7 @@ class Options:
 
     folder: Path | None
     labels: Path
-    workdir: files.PathLike
+    workdir: files.PathLike | None = None
     classes: Sequence[str] = ()
     backbone: str | None = None
     overrides: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -79,6 +82,14 @@ class Session:
     def finish(self) -> None:
         """Starts to fit the run folder."""
         with self._lock:
+            kinds = set(self._editor.entries.values())
+            if lone := [
+                x.label for x in kinds if x.label and Entry(x.label) not in kinds
+            ]:
+                raise InputError(
+                    f"Every photo of {lone[0]!r} is held out. Label one more, or clear "
+                    "one's split in the file."
+                )
             self._phase, self._fault = "fitting", ""
             self._wake.set()
 
@@ -139,7 +150,7 @@ class Session:
     def labeled(self, name: str) -> list[dict[str, Any]]:
         """Returns the latest images of a class."""
         with self._lock:
-            entries = self.catalog.by_row(self._editor.entries)
+            entries = self.catalog.by_row(self._editor.ledger.by_age())
             rows = [row for row, x in entries.items() if x.label == name][::-1]
             return [
                 {**self.catalog.describe(x), "label": name} for x in rows[:_REVIEWED]
@@ -166,6 +177,7 @@ class Session:
             # The rows are in the order of their hashes, which is a random one.
             "random": self._open_images(found, range(size), _RANDOM_AHEAD),
             "is_current": found.version == self._editor.version,
+            "num_learned": len(found.model.learned),
             "estimate": found.estimate,
             "trend": found.trend,
             "num_listed": catalog.num_listed,
@@ -207,7 +219,7 @@ class Session:
     def _advise(self) -> None:
         with self._lock:
             editor, before = self._editor, self._findings
-            version, entries = editor.version, editor.entries
+            version, entries = editor.version, editor.ledger.by_age()
             showing, skipped = self._showing, sorted(editor.skipped)
             groups = editor.ledger.file.groups
         if before and before.version == version:
@@ -234,7 +246,7 @@ class Session:
 
     def _open_catalog(self, entries: Entries, groups: Mapping[str, str]) -> Catalog:
         options = self._options
-        related = [files.absolute_path(options.workdir)]
+        related = [self._find_workdir(entries)]
         network = embedding.create_network(options.backbone, options.overrides, related)
         table = [
             Photo(path, x.label, group=groups.get(path)) for path, x in entries.items()
@@ -244,12 +256,24 @@ class Session:
             print(terminal.printable(f"Skipped {name}: {reason}"), file=sys.stderr)
         return catalog
 
+    def _find_workdir(self, entries: Entries) -> epath.Path:
+        """By default runs/NAME, with a number if other photos have that name too."""
+        options, rows = self._options, [(None, path, None) for path in entries]
+        if options.workdir:
+            return files.absolute_path(options.workdir)
+        name = options.folder.name if options.folder else options.labels.stem
+        names = itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2)))
+        folders = (files.absolute_path(x, "runs") for x in names)
+        return next(
+            x for x in folders if not x.exists() or earlier.shares_photos(x, rows)
+        )
+
     def _fit(self) -> None:
         options = self._options
         result = fitting.fit(
             options.labels,
             options.folder,
-            workdir=options.workdir,
+            workdir=self._find_workdir(self._editor.entries),
             backbone=options.backbone,
             **options.overrides,
         )

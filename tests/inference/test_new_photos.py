@@ -110,6 +110,13 @@ def test_sorting_follows_the_table_and_spares_every_file(root, tmp_path, link):
     assert helpers.contents(out) == corrected
 
 
+def test_an_inbox_is_sorted_into_the_folder_around_it(root, tmp_path):
+    inbox = shutil.copytree(root / "test" / "été", tmp_path / "inbox")
+    shutil.copytree(inbox, tmp_path / ".partial-of-a-killed-call")
+    cli.main(["predict", f"{root}/run", str(inbox), f"--sort_into={tmp_path}"])
+    assert len(helpers.contents(tmp_path)) == 3 * 7
+
+
 def test_sorting_into_the_photos_is_refused(root, capsys):
     with pytest.raises(SystemExit, match="2"):
         cli.main(

@@ -23,7 +23,7 @@ from fullmatch_jax import cli, models
 from fullmatch_jax.data.images import load_images
 from fullmatch_jax.errors import InputError
 from fullmatch_jax.inference import stored
-from fullmatch_jax.inference.to_onnx import converting, quantizing
+from fullmatch_jax.inference.to_onnx import converting, running
 from tests import helpers
 
 # A user's own program, which has neither JAX nor this package.
@@ -69,7 +69,7 @@ def assert_converts(function, variables, x):
     )
     model = converting.convert(lambda *y: {"y": function(*y)}, variables, spec)
     onnx.checker.check_model(model, full_check=True)
-    session = quantizing.open_session(model.SerializeToString())
+    session = running.open_session(model.SerializeToString())
     expected = jax.jit(function)(variables, x)
     for count in (1, len(x)):
         (actual,) = session.run(None, {"images": x[:count]})
@@ -121,23 +121,37 @@ def test_int8_agrees_as_often_as_it_says_and_ignores_the_batch(run, tmp_path, ca
     assert 60 < max(np.abs(x).max() for x in weights if x.dtype == np.int8) <= 64
     train = stored.open_run(run).load_dataset().train
     pixels = load_images(train.images, range(60), (8, 8, 3))
-    before, after = (quantizing.predict(x, pixels) for x in (exact, rounded))
+    before, after = (running.predict(x, pixels) for x in (exact, rounded))
     assert 0 < np.abs(before - after).mean() < 0.03
     np.testing.assert_allclose(
-        quantizing.predict(rounded, pixels[5:6])[0], after[5], atol=1e-3
+        running.predict(rounded, pixels[5:6])[0], after[5], atol=1e-3
     )
 
 
-def test_quantizing_says_what_it_needs_and_writes_nothing(tmp_path):
+class Clipped(nn.Module):
+    @nn.compact
+    def __call__(self, x, train):
+        @jax.jit
+        def relu(y):  # The converter knows another function by this name.
+            return y.clip(-1, 0)
+
+        return relu(nn.Dense(8)(x.reshape(x.shape[0], -1)))
+
+
+def test_an_export_that_cannot_be_right_says_why_and_writes_nothing(tmp_path):
     photos = helpers.write_npz(tmp_path / "gone.npz")
     settings = helpers.TINY | {"dataset": f"npz:{photos}", "num_steps": 1}
+    settings |= {"method": "supervised"}
     fullmatch_jax.train(settings, tmp_path / "run")
+    fullmatch_jax.train(settings, tmp_path / "own", model=Clipped())
+    with pytest.raises(InputError, match="does not give JAX's results"):
+        fullmatch_jax.export(tmp_path / "own", tmp_path / "model.onnx", model=Clipped())
     photos.unlink()
     with pytest.raises(InputError, match="Only ONNX"):
         fullmatch_jax.export(tmp_path / "run", tmp_path / "model.jax", quantize=True)
     with pytest.raises(InputError, match="needs the run's images"):
         fullmatch_jax.export(tmp_path / "run", tmp_path / "model.onnx", quantize=True)
-    assert [x.name for x in tmp_path.iterdir()] == ["run"]
+    assert {x.name for x in tmp_path.iterdir()} == {"own", "run"}
     about = fullmatch_jax.export(tmp_path / "run", tmp_path / "model.onnx")
     assert not json.loads(about.read_text())["detects_unknown"]
 

@@ -63,6 +63,7 @@ def open_tab(browser):
 
 def showing(page):
     expect(page.locator("#single")).to_be_visible()
+    expect(page.locator("#photo")).to_have_js_property("naturalWidth", 8)
     return page.inner_text("#caption")
 
 
@@ -89,11 +90,16 @@ def label(page):
 
 def stored(photos):
     rows = read_csv(photos / "labels.csv")
-    return {x["path"]: x["label"].removeprefix("'") for x in rows if x["label"]}
+    return {
+        x["path"].removeprefix("./"): x["label"].removeprefix("'")
+        for x in rows
+        if x["label"]
+    }
 
 
 def test_from_no_labels_to_a_run_that_predicts(loose_photos, open_tab):
-    run = loose_photos.parent / "runs" / "photos"
+    (loose_photos.parent / "runs" / "photos" / "of another project").mkdir(parents=True)
+    run = loose_photos.parent / "runs" / "photos-2"
     for path in list(loose_photos.iterdir()):
         path.rename(path.with_suffix(".<b>&amp;.png"))
     with serving(loose_photos) as (process, link):
@@ -122,6 +128,8 @@ def test_from_no_labels_to_a_run_that_predicts(loose_photos, open_tab):
         page.keyboard.press("ArrowRight")
         page.keyboard.press("Space")
         tiles = [x.get_attribute("title") for x in page.locator("#grid button").all()]
+        for tile in page.locator("#grid img").all():
+            expect(tile).to_have_js_property("naturalWidth", 8)
         press(page, "Enter", f"Saved: {len(tiles) - 1} photos")
         given |= dict.fromkeys(tiles[:1] + tiles[2:], guess)
         assert len(tiles) > 5 and stored(loose_photos) == given
@@ -130,7 +138,7 @@ def test_from_no_labels_to_a_run_that_predicts(loose_photos, open_tab):
         expect(page.locator("#confirm")).to_be_hidden()
         for _ in range(5):
             given |= label(page)
-        expect(page.locator("#estimate-note")).to_contain_text("of 5 random photos")
+        expect(page.locator("#estimate-note")).to_contain_text("of 5 held-out photos")
         expect(page.locator("#trend")).to_contain_text("of the guesses")
         assert (
             stored(loose_photos) == given
@@ -176,6 +184,8 @@ def test_a_kill_a_second_tab_and_an_edit_lose_nothing(loose_photos, open_tab):
             x != given[photo] for x in other.locator("#classes .name").all_inner_texts()
         ]
         press(other, str(wrong.index(True) + 1), "Not saved")
+        press(other, "s", "Skipped")
+        expect(other.locator("#unsaved")).to_contain_text("meanwhile")
         assert stored(loose_photos) == given
 
         table.write_bytes(old + b'"open quote')

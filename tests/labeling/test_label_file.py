@@ -16,6 +16,7 @@ from fullmatch_jax.errors import InputError
 from fullmatch_jax.labeling.ledger import Ledger
 
 NASTY = ["=1+1", "NA", "-1", "'x", "'=", "a,b", 'a"b', "a;b", "val", "x.png", "~", "01"]
+EXCEL = '\ufeffsep=;\r\nnote;Class;File;is_valid\r\n"Big" =A1; cat;a.png;True\r\n'
 
 
 def touch(folder, *names):
@@ -60,22 +61,32 @@ def test_fit_reads_back_any_class_and_any_file_name(label, stem):
 @pytest.mark.parametrize(
     ("before", "after"),
     [
-        ("", "path,label\nb.png,dog\nc.png,dog"),
-        ("path,label,split\n", "path,label,split\nb.png,dog,train\nc.png,dog,train"),
-        ("a.png,cat\nb.png,", "path,label\na.png,cat\nb.png,dog\nc.png,dog"),
+        ("", 'path,label\n"./b.png","dog"\n"./c.png","dog"\n'),
         (
-            "\ufeffMy photos\r\nnote;Class;File\r\n=A1;cat;a.png\r\nx, y;;b\r\n",
-            "\ufeffMy photos;;\nnote;Class;File\n=A1;cat;a.png\nx, y;dog;b\n;dog;c.png",
+            "path,label,split",
+            'path,label,split\n"./b.png","dog",""\n"./c.png","dog",""\n',
+        ),
+        (
+            "a.png,cat\nb.png,",
+            '"path","label"\na.png,cat\n"b.png","dog"\n"./c.png","dog"\n',
+        ),
+        (
+            f"{EXCEL}x, y;;b;False\r\n",
+            f'{EXCEL}"x, y";"dog";"b";"False"\r\n"";"dog";"./c.png";""\r\n',
+        ),
+        (
+            "path,label,split\nb.png,cat,unlabeled\n",
+            'path,label,split\nb.png,cat,unlabeled\n"./b.png","dog",""\n"./c.png","dog",""\n',
         ),
     ],
-    ids=["empty", "only a header", "no header", "from a spreadsheet"],
+    ids=["empty", "only a header", "no header", "from a spreadsheet", "a hidden label"],
 )
 def test_the_rest_of_a_file_stays(tmp_path, before, after):
     _, *paths = touch(tmp_path, "a.png", "b.png", "c.png")
     (table := tmp_path / "labels.csv").write_bytes(before.encode())
     table.chmod(0o640)
     write(table, dict.fromkeys(paths, Entry("dog")))
-    assert table.read_bytes().decode().replace('"', "").strip() == after
+    assert table.read_bytes().decode() == after
     assert table.stat().st_mode & 0o777 == 0o640
 
 
@@ -94,6 +105,24 @@ def test_a_file_that_is_not_understood_is_not_written(tmp_path, text):
     with pytest.raises(InputError, match=r"labels\.csv"):
         write(table, {path: Entry("dog")})
     assert table.read_bytes() == text
+
+
+def test_a_deleted_photos_label_does_not_go_to_a_namesake(tmp_path):
+    (tmp_path / "later").mkdir()
+    first, _ = touch(tmp_path, "a.png", "later/a.png")
+    write(tmp_path / "labels.csv", {first: Entry("cat")})
+    Path(first).unlink()
+    with pytest.raises(InputError, match="is no file"):
+        read_by_fit(tmp_path / "labels.csv")
+
+
+def test_the_journal_knows_which_labels_are_the_latest(tmp_path):
+    a, b, c = touch(tmp_path, "a.png", "b.png", "c.png")
+    (table := tmp_path / "labels.csv").write_text("path,label\na.png,\nb.png,\nc.png,x")
+    for path, label in ((b, "x"), (a, "x"), (b, "renamed")):
+        write(table, {path: Entry(label)})
+    (ledger := Ledger(table)).refresh()
+    assert list(ledger.by_age()) == [c, b, a]
 
 
 def test_a_failed_write_leaves_no_trace(tmp_path, monkeypatch):

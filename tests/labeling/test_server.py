@@ -50,7 +50,11 @@ class Client:
         )
 
     def stored(self):
-        return {x["path"]: x["label"] for x in read_csv(self.table) if x["label"]}
+        return {
+            x["path"].removeprefix("./"): x["label"]
+            for x in read_csv(self.table)
+            if x["label"]
+        }
 
 
 def test_only_this_machines_page_with_the_token_gets_in(loose_photos):
@@ -161,11 +165,25 @@ def test_the_estimate_counts_random_images_alone(loose_photos):
     client.label(drawn[8], "abc"[class_of(drawn[8]["name"]) - 1], is_random=True)
     client.label(drawn[9], "never seen", is_random=True)
     state = client.settled()
-    assert [x["split"] for x in read_csv(client.table)[12:]] == ["val"] * 9 + ["train"]
+    assert [x["split"] for x in read_csv(client.table)[12:]] == ["val"] * 9 + [""]
     assert state["estimate"]["count"] == 9 > state["estimate"]["right"] >= 5
     assert "never seen" in state["estimate"]["absent"]
     client.post("finish")
     assert client.settled()["result"]["scored_on"] == "validation"
+
+
+def test_held_out_rows_stay_so_and_are_never_offered(loose_photos):
+    blank = "".join(f"{i}.png,,test\n" for i in range(10, 60))
+    rows = f"path,label,split\n0.png,a,\n1.png,b,\n2.png,a,test\n{blank}"
+    (loose_photos / "labels.csv").write_text(rows)
+    client = Client(loose_photos)
+    state = client.settled()
+    assert all(
+        len(x["name"]) == len("3.png") for x in state["suggested"] + state["random"]
+    )
+    client.label(client.post("labeled", name="a")["images"][0], "c")
+    assert list(read_csv(client.table)[2].values()) == ["2.png", "c", "test"]
+    assert "Every photo of 'c' is held out" in client.post("finish", 409)["error"]
 
 
 def test_subfolders_become_labels_only_when_the_user_agrees(loose_photos):

@@ -1,10 +1,11 @@
 """Edits the labels in a CSV file that a person or another process may be editing too.
 
-Every other row and cell stays, and so do the separator and any byte order mark.
+Every other row stays as it was written, and so does any byte order mark.
 """
 
 import codecs
 import contextlib
+import dataclasses
 import os
 import shutil
 import unicodedata
@@ -19,7 +20,7 @@ from fullmatch_jax.data.photos import label_table, spreadsheet
 from fullmatch_jax.data.photos.listing import UNLABELED_NAMES
 from fullmatch_jax.errors import InputError
 
-_HEADER = ["path", "label"]
+_TITLES, _HEADER = ["path", "label"], "path,label\n"
 _MAX_NAME = 100
 _LOCK_SECONDS = 30
 
@@ -29,6 +30,16 @@ class Entry(NamedTuple):
 
     label: str | None = None
     split: str | None = None  # None for training.
+
+
+@dataclasses.dataclass
+class _Row:
+    cells: list[str]
+    text: str = ""  # Until it is formatted anew.
+
+    def put(self, column: int, value: str) -> None:
+        self.cells += [""] * (column + 1 - len(self.cells))
+        self.cells[column], self.text = value, ""
 
 
 class LabelFile:
@@ -52,30 +63,22 @@ class LabelFile:
         if content == self._content:
             return False
         self._content = None  # Until it has parsed.
-        table = spreadsheet.read_table(str(self.path)) if content else (",", [])
-        self._separator, rows = table
-        self._cells = [row.cells for row in rows] or [list(_HEADER)]
-        self._rows: dict[str, list[list[str]]] = {}
+        found = self._parse(content)
+        self._by_path: dict[str, list[_Row]] = {}
         entries: dict[str, Entry] = {}
-        if len(self._cells) == 1 and self._cells[0][:2] == _HEADER:
-            self._header, self._paths, self._labels = self._cells[0], 0, 1
-            self._splits = (
-                self._header.index("split") if "split" in self._header else None
-            )
-            found = []
-        else:
-            found = self._parse()
-        for cells, row in zip(self._cells[-len(found) :], found, strict=False):
-            self._rows.setdefault(row.path, []).append(cells)
-            split = row.split if row.split in ("val", "test") else None
-            label = None if row.split == "unlabeled" else row.label
-            before = entries.get(row.path, Entry()).label
-            if before and label and before != label:
+        for row, (path, label, split, _) in zip(
+            self._rows[-len(found) :], found, strict=False
+        ):
+            before = entries.setdefault(path, Entry())
+            if split == "unlabeled":  # A label for its image will get a row of its own.
+                continue
+            if before.label and label and before.label != label:
                 raise InputError(
-                    f"{self.path} labels {row.path} both {before!r} and {label!r}."
+                    f"{self.path} labels {path} both {before.label!r} and {label!r}."
                 )
-            if not before:
-                entries[row.path] = Entry(label, split)
+            self._by_path.setdefault(path, []).append(row)
+            split = None if split == "train" else split
+            entries[path] = Entry(before.label or label, before.split or split)
         self.groups = {row.path: row.group for row in found if row.group}
         self.entries, self._content = entries, content
         return True
@@ -96,12 +99,14 @@ class LabelFile:
         """
         before, self._content = self._content, None  # A failure forces a new reading.
         for path, entry in changes.items():
-            if path not in self._rows:
-                self._cells.append([""] * self._paths + [self._cell_for(path)])
-                self._rows[path] = self._cells[-1:]
-            for cells in self._rows[path]:
-                _put(cells, self._labels, spreadsheet.escape(entry.label or ""))
-                self._put_split(cells, entry.split)
+            if path not in self._by_path:
+                self._rows.append(_Row([""] * len(self._header.cells)))
+                self._rows[-1].put(self._paths, self._cell_for(path))
+                self._by_path[path] = self._rows[-1:]
+            for row in self._by_path[path]:
+                row.put(self._labels, spreadsheet.escape(entry.label or ""))
+                if entry.split != self.entries.get(path, Entry()).split:
+                    row.put(self._split_column(), entry.split or "")
         content = self._format(before or b"")
         with files.replacing(self.path) as partial:
             with partial.open("wb") as file:
@@ -117,12 +122,22 @@ class LabelFile:
 
     def format_new(self, paths: Sequence[str]) -> bytes:
         """Returns the content of a new file, with a blank label for each image."""
-        return _encode([_HEADER, *([self._cell_for(x), ""] for x in paths)])
+        rows = [[self._cell_for(x), ""] for x in paths]
+        return _encode(_HEADER + spreadsheet.format_cells(rows))
 
     def _read(self) -> bytes:
         return self.path.read_bytes() if self.path.exists() else b""
 
-    def _parse(self) -> list[label_table.Labeled]:
+    def _parse(self, content: bytes) -> list[label_table.Labeled]:
+        """Finds the header and the columns, and returns what the rows below say."""
+        parsed = spreadsheet.read_table(str(self.path)) if content else (",", [])
+        self._separator = parsed[0]
+        self._rows = [_Row(x.cells, x.text) for x in parsed[1]]
+        self._rows = self._rows or [_Row(list(_TITLES), _HEADER)]
+        if len(self._rows) == 1 and (titles := self._rows[0].cells)[:2] == _TITLES:
+            self._header, self._paths, self._labels = self._rows[0], 0, 1
+            self._splits = titles.index("split") if "split" in titles else None
+            return []
         table = label_table.read_labels(str(self.path), label_table.TableOptions())
         if len(table.label_columns) > 1:
             raise InputError(
@@ -132,32 +147,35 @@ class LabelFile:
         self._paths, self._splits = table.path_column, table.split_column
         (self._labels,) = table.label_columns
         if not table.has_header:
-            header: list[str] = []
-            self._cells.insert(-len(table.rows), header)
-            _put(header, self._paths, "path")
-            _put(header, self._labels, "label")
-        self._header = self._cells[-len(table.rows) - 1]
+            header = _Row([""] * max(len(x.cells) for x in self._rows))
+            header.put(self._paths, "path")
+            header.put(self._labels, "label")
+            self._rows.insert(-len(table.rows), header)
+        self._header = self._rows[-len(table.rows) - 1]
         return table.rows
 
-    def _put_split(self, cells: list[str], split: str | None) -> None:
-        if self._splits is None and split:
-            self._splits = max(map(len, self._cells))
-            _put(self._header, self._splits, "split")
-        if self._splits is not None:
-            _put(cells, self._splits, split or "train")
+    def _split_column(self) -> int:
+        if self._splits is None:
+            self._splits = max(len(x.cells) for x in self._rows)
+            self._header.put(self._splits, "split")
+        return self._splits
 
     def _cell_for(self, path: str) -> str:
-        """Names an image in the shortest way that is read back as the same file."""
-        place = Path(path)
-        if place.is_relative_to(self.path.parent):
-            place = place.relative_to(self.path.parent)
-        cell = str(place)
-        is_plain = cell.isprintable() and cell == cell.strip() and cell[0] != "~"
-        return spreadsheet.escape(cell) if is_plain else Path(path).as_uri()
+        """Names an image so that it is read back as the same file, and no namesake."""
+        if files.in_bucket(path):
+            return path
+        if not path.isprintable() or path != path.strip():
+            return Path(path).as_uri()
+        folder = f"{self.path.parent}/"
+        return f"./{path.removeprefix(folder)}" if path.startswith(folder) else path
 
     def _format(self, before: bytes) -> bytes:
-        rows = [x + [""] * (len(self._header) - len(x)) for x in self._cells]
-        return _encode(rows, self._separator, before.startswith(codecs.BOM_UTF8))
+        ending = "\r\n" if b"\r\n" in before else "\n"
+        for row in (x for x in self._rows if not x.text):
+            line = spreadsheet.format_cells([row.cells], self._separator)
+            row.text = line.removesuffix("\n") + ending
+        text = "".join(row.text for row in self._rows)
+        return _encode(text, before.startswith(codecs.BOM_UTF8))
 
 
 def clean_name(name: str) -> str:
@@ -172,20 +190,9 @@ def clean_name(name: str) -> str:
     return name
 
 
-def _encode(
-    rows: list[list[str]], separator: str = ",", has_mark: bool = False
-) -> bytes:
-    # Plain titles stay bare, as a person would write them.
-    is_plain = all(title.isidentifier() for title in rows[0])
-    text = separator.join(rows[0]) + "\n" if is_plain else ""
-    text += spreadsheet.format_cells(rows[1:] if is_plain else rows, separator)
+def _encode(text: str, has_mark: bool = False) -> bytes:
     # Without this mark of UTF-8, Excel would garble accents.
     return text.encode("utf-8-sig" if has_mark or not text.isascii() else "utf-8")
-
-
-def _put(cells: list[str], column: int, value: str) -> None:
-    cells += [""] * (column + 1 - len(cells))
-    cells[column] = value
 
 
 def _sync_folder(folder: Path) -> None:

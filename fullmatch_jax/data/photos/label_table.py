@@ -288,8 +288,8 @@ def _locate(table: _Table, row: Row, cell: str, locator: Locator) -> str:
     fault = f"could be {' or '.join(found[:2])}" if found else "is no file"
     raise table.fault(
         row,
-        f"names {cell}, which {fault}. Images are looked for in {locator.folder}; "
-        "--image_folder names another.",
+        f"names {cell}, which {fault}. Mend or delete the line. Images are looked for "
+        f"in {locator.folder}, unless fit has an --image_folder.",
     )
 
 

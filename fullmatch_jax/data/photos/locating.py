@@ -33,6 +33,8 @@ class Locator:
             for path in (cell, forward, unicodedata.normalize("NFD", forward)):
                 if _is_file(place := self._place(path)):
                     return [place]
+        if forward.startswith("./"):  # If that file is gone, a namesake is not it.
+            return []
         if forward.startswith(("/data/", "http")):
             forward = urllib.parse.unquote(_LABEL_STUDIO.sub("", forward))
         wanted = PurePosixPath(forward).parts
@@ -44,10 +46,7 @@ class Locator:
         return [self._place(path) for path in found[:2]]
 
     def _place(self, path: str) -> str:
-        try:
-            return str(files.absolute_path(path, self.folder))
-        except RuntimeError:  # A name that starts with ~, and is no user's home.
-            return f"{self.folder}/{path}"
+        return str(files.absolute_path(path, self.folder))
 
     @functools.cached_property
     def _index(self) -> tuple[_Index, _Index]:

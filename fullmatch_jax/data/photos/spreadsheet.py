@@ -21,10 +21,11 @@ _NEEDS_APOSTROPHE = re.compile(rf"'*(?:[=+\-@\t\r]|{MISSING})", re.IGNORECASE)
 
 
 class Row(NamedTuple):
-    """The cells of a row that is not blank, and the line on which it starts."""
+    """A row that is not blank: its first line's number, its cells and its own text."""
 
     line: int
     cells: list[str]
+    text: str
 
     def cell(self, column: int) -> str:
         return self.cells[column] if column < len(self.cells) else ""
@@ -102,12 +103,13 @@ def _decode(path: str, encoding: str | None) -> str:
 
 
 def _parse(text: str, separator: str, path: str) -> list[Row]:
-    lines = io.StringIO(text, newline="")
+    lines = io.StringIO(text, newline="").readlines()
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     rows, line = [], 1
     try:
         for cells in reader:
-            rows.append(Row(line, [cell.strip() for cell in cells]))
+            own = "".join(lines[line - 1 : reader.line_num])
+            rows.append(Row(line, [cell.strip() for cell in cells], own))
             line = reader.line_num + 1
     except csv.Error as error:
         raise InputError(

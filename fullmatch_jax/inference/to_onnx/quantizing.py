@@ -3,27 +3,25 @@
 The ranges come from sample images, so an image's result does not depend on its batch.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnx import helper, numpy_helper
 from onnxruntime import quantization
 
 from fullmatch_jax.errors import InputError
-from fullmatch_jax.inference.to_onnx.converting import INPUT
+from fullmatch_jax.inference.to_onnx.running import batches, open_session
 
-_BATCH_SIZE = 4
 _BETWEEN = ("Add", "MaxPool", "Relu")  # Between convolutions, these run in int8 too.
 _RANGE_FLOOR = 0.3  # As a fraction of the median channel's.
 
 
 class _Images(quantization.CalibrationDataReader):
     def __init__(self, pixels: np.ndarray) -> None:
-        self._batches = _batches(pixels)
+        self._batches = batches(pixels)
 
     def get_next(self) -> Any:
         return next(self._batches, None)
@@ -51,12 +49,6 @@ def quantize(path: Path, pixels: np.ndarray) -> None:
         activation_type=quantization.QuantType.QUInt8,
         extra_options={"OpTypesToExcludeOutputQuantization": ["MatMul"]},
     )
-
-
-def predict(path: Path, pixels: np.ndarray) -> np.ndarray:
-    """Returns an ONNX file's first output."""
-    session = open_session(str(path))
-    return np.concatenate([session.run(None, x)[0] for x in _batches(pixels)])
 
 
 def _backbone_layers(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
@@ -92,7 +84,7 @@ def _equalize(
         dict.fromkeys(inputs, np.float32(1e-6)),
     )
     del graph.output[-len(inputs) :]
-    for batch in _batches(pixels):
+    for batch in batches(pixels):
         for name, x in zip(inputs, session.run(inputs, batch), strict=True):
             largest = np.abs(x).reshape(-1, x.shape[-1]).max(axis=0)
             ranges[name] = np.maximum(ranges[name], largest)
@@ -111,13 +103,3 @@ def _equalize(
         weights[kernel].CopyFrom(numpy_helper.from_array(scaled, kernel))
         layer.input[0] = f"{name}_even"
     quantization.onnx_model.ONNXModel(model).topological_sort()
-
-
-def open_session(model: str | bytes) -> onnxruntime.InferenceSession:
-    """Loads a model from its path or its bytes."""
-    return onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
-
-
-def _batches(pixels: np.ndarray) -> Iterator[dict[str, np.ndarray]]:
-    for start in range(0, len(pixels), _BATCH_SIZE):
-        yield {INPUT: pixels[start : start + _BATCH_SIZE]}

@@ -11,6 +11,7 @@ const ACTION_KEYS = {
 const page = {
   state: null, // The server's.
   offline: "",
+  unsaved: [], // Why changes failed. These stay in sight until they are dismissed.
   current: null, // It stays, with its guess, until the user acts on it.
   grid: null, // {images, chosen, reviewed}
   isRandom: false,
@@ -54,7 +55,8 @@ function change(path, body, text, images = []) {
     () => { if (page.history.at(-1) === entry) say(path === "skip" ? `${text}.` : `Saved: ${text}.`); },
     error => {
       page.history = page.history.filter(x => x !== entry);
-      say(`Not saved: ${text}. ${error.message}`, true);
+      page.unsaved.push(`Not saved: ${text}. ${error.message}`);
+      say(page.unsaved.at(-1), true);
     },
   ).finally(() => {
     for (const x of images) page.pending.delete(x.id);
@@ -67,8 +69,9 @@ function attempt(path, body) {
 }
 
 async function openGrid(path, body, reviewed) {
+  const {current} = page;
   const {images} = await attempt(path, body) ?? {};
-  if (!images) return;
+  if (!images || page.current !== current) return;
   if (!images.length) return say("There are no such photos.");
   $("#editor").close();
   page.grid = {images, reviewed, chosen: new Set(reviewed ? [] : images)};
@@ -88,6 +91,8 @@ const actions = {
   label(name) {
     const images = page.grid ? [...page.grid.chosen] : [page.current].filter(Boolean);
     if (!page.canEdit || !name || !images.length) return;
+    const pictures = document.querySelectorAll(page.grid ? '#grid [aria-pressed="true"] img' : "#photo");
+    if (![...pictures].every(x => x.naturalWidth)) return say("A photo has not loaded, so nothing was labeled.", true);
     const seen = Object.fromEntries(images.map(x => [x.id, x.label ?? null]));
     const body = {images: seen, name, is_random: page.isRandom && !page.grid};
     const what = page.grid ? count(images.length, "photo") : images[0].name;
@@ -141,6 +146,7 @@ const actions = {
   resume: () => attempt("resume"),
   adopt: () => change("adopt", {}, "the subfolders as labels", [page.current].filter(Boolean)),
   restore: () => change("restore", {}, "your earlier labels"),
+  dismiss() { page.unsaved = []; },
   accept: () => attempt("accept"),
 };
 

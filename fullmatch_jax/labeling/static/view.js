@@ -48,6 +48,7 @@ export function say(text, isBad = false) {
 export function render(page) {
   const {state} = page;
   notice("#offline", page.offline);
+  notice("#unsaved", page.unsaved.slice(-3).join(" "), "span");
   if (!state) return;
   notice("#file-fault", state.file_fault && `${state.file_fault} Labeling goes on once the file is mended.`);
   notice("#overwritten", state.overwritten && `An edit of the file changed or removed ${count(state.overwritten, "label")} that you gave here.`, "span");
@@ -123,7 +124,7 @@ function describeTask({state, current, grid, guess, isRandom}) {
   if (grid) return [guess ? `Are these all ${guess}?` : "Which class are these?", "Drop any that differ with the arrows and Space. A class's key labels the rest."];
   if (!current) return ["Label photos", ""];
   if (!state.classes.length) return ["What is this?", "Type the name of its class, and press Enter. Each class then gets a key."];
-  if (isRandom) return ["Which class is this?", "A random photo, which tests the model. Its guess is hidden, and it will not learn from this."];
+  if (isRandom) return ["Which class is this?", "A random photo, with the guess hidden. It is held out to test the model, unless it is the first of its class."];
   return [guess ? `Is this ${guess}?` : "Which class is this?", "Press a class's key, or N to type a new class."];
 }
 
@@ -193,7 +194,7 @@ function renderVerdicts({state, isRandom, hasModel}) {
   if (estimate) {
     setText("#estimate", `${describeScore(estimate.balanced_accuracy, estimate.interval)}.`);
     setText("#estimate-note", [
-      `Right on ${estimate.right} of ${count(estimate.count, "random photo")}.`,
+      `Right on ${estimate.right} of ${count(estimate.count, "held-out photo")}.`,
       estimate.count < ENOUGH_RANDOM ? "More would narrow the interval." : "",
       estimate.absent.length ? `None was of ${estimate.absent.slice(0, 5).join(", ")}${estimate.absent.length > 5 ? " and more" : ""}.` : "",
     ].join(" "));
@@ -204,7 +205,7 @@ function renderVerdicts({state, isRandom, hasModel}) {
   setText("#random span", isRandom ? "Back to suggestions" : "Check on random photos");
   setText("#trend", trend
     ? `${trend.is_settled ? "Little now" : "Probably"}: your last ${trend.recent} changed ${percent(trend.changed)} of the guesses.`
-    : "Yes. Start with about four for each class.");
+    : state.random.length ? "Yes. Start with about four for each class." : "No photo is left to label.");
   $("#random").disabled = $("#finish").disabled = !hasModel;
   const labels = state.classes.reduce((sum, x) => sum + x.learned + x.held_out, 0);
   setText("#totals", [
