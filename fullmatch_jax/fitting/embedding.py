@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -74,7 +75,10 @@ def decode(
     listed: Sequence[photos.Photo], network: Network
 ) -> tuple[collection.CachedImages, dict[str, str]]:
     """Returns the photos that can be read, and by name why the others cannot."""
-    decoded, skipped = collection.decode(listed, network.config.image_size)
+    with ThreadPoolExecutor(1) as thread:
+        # `encode` needs the hash of the weights, which takes most of a second.
+        thread.submit(getattr, network.source, "fingerprint")
+        decoded, skipped = collection.decode(listed, network.config.image_size)
     if not decoded.digests:
         reason = f" {skipped[0]}" if skipped else ""
         raise InputError(f"There is no image that can be read.{reason}")

@@ -277,13 +277,21 @@ def _each_once(
     The cache keeps that value, and the further entries that `function` returns.
     """
 
-    def find(photo: Photo) -> tuple[Any, dict[str, bytes]]:
-        try:
-            is_file = photo.in_memory is None
-            key = is_file and f"{_VERSION} {purpose} {files.stamp(photo.name)}"
-            if key and (known := cache.get(key)):
+    def key_of(photo: Photo) -> str | None:
+        if photo.in_memory is not None:
+            return None
+        return f"{_VERSION} {purpose} {files.stamp(photo.name)}"
+
+    def recall(photo: Photo) -> Any:
+        with contextlib.suppress(OSError):  # `compute` will name it.
+            if (key := key_of(photo)) and (known := cache.get(key)):
                 cache.keep(str(value := json.loads(known)))  # It may be an entry's key.
-                return value, {}
+                return value
+        return None
+
+    def compute(photo: Photo) -> tuple[Any, dict[str, bytes]]:
+        try:
+            key = key_of(photo)
             value, entries = function(photo, photo.content())
         except UnreadableImageError as error:
             return error.with_traceback(None), {}
@@ -296,10 +304,20 @@ def _each_once(
     pool = ThreadPoolExecutor(hardware.num_cores())
     with contextlib.closing(Cache()) as cache, bar, pool:
         for start in range(0, len(photos), _CHUNK):
-            results = list(pool.map(find, photos[start : start + _CHUNK]))
-            cache.put({key: x for _, new in results for key, x in new.items()})
-            bar.update(len(results))
-            yield from (value for value, _ in results)
+            chunk = photos[start : start + _CHUNK]
+            # On a disk, threads would spend this short step waiting for each other.
+            is_remote = files.in_bucket(chunk[0].name)
+            values = list(pool.map(recall, chunk) if is_remote else map(recall, chunk))
+            missing = [i for i, value in enumerate(values) if value is None]
+            entries: dict[str, bytes] = {}
+            for i, (value, new) in zip(
+                missing, pool.map(compute, [chunk[i] for i in missing]), strict=True
+            ):
+                values[i] = value
+                entries |= new
+            cache.put(entries)
+            bar.update(len(chunk))
+            yield from values
 
 
 def _natural(name: str) -> tuple[list[str | int], str]:
