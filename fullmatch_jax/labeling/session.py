@@ -122,7 +122,7 @@ class Session:
                 "fault": self._fault,
                 "file_fault": file_fault,
                 "progress": progress.current(),
-                "file": str(self._options.labels),
+                "file": str(self._options.labels).removeprefix(f"{Path.cwd()}/"),
                 "overwritten": len(editor.ledger.overwritten),
                 "result": self._result,
                 "classes": [

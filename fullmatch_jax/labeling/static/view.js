@@ -93,7 +93,7 @@ function renderFinished({state: {result}}) {
     : "Its accuracy is not known, since suggested photos are no fair test. To measure it, label more and choose “Check on random photos”.");
   const warnings = isScored ? result.warnings : [];
   fill("#warnings", warnings, () => warnings.map(x => element("li", {textContent: x})));
-  setText("#commands", result.commands.join("\n"));
+  fill("#commands", result.commands, () => result.commands.map(x => element("pre", {textContent: x})));
 }
 
 function renderLabeling(page) {
