@@ -16,7 +16,9 @@ VALIDATION = "val"  # The split of the images that were drawn at random.
 _SUGGESTIONS = 12
 _RECENT = 0.25  # The fraction of the labels whose effect is measured.
 _MIN_RECENT = 3
-_SETTLED = 0.03  # Of the guesses, at most these change if more labels do little.
+# At most this fraction of the guesses changes if more labels do little. Where a class
+# is rare, they still do much at 3%.
+_SETTLED = 0.01
 
 
 class Model(NamedTuple):

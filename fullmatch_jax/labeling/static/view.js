@@ -196,7 +196,7 @@ function renderVerdicts({state, isRandom, hasModel}) {
     setText("#estimate-note", [
       `Right on ${estimate.right} of ${count(estimate.count, "held-out photo")}.`,
       estimate.count < ENOUGH_RANDOM ? "More would narrow the interval." : "",
-      estimate.absent.length ? `None was of ${estimate.absent.slice(0, 5).join(", ")}${estimate.absent.length > 5 ? " and more" : ""}.` : "",
+      estimate.absent.length ? `Not yet tested: ${estimate.absent.slice(0, 5).join(", ")}${estimate.absent.length > 5 ? " and more" : ""}.` : "",
     ].join(" "));
   } else {
     setText("#estimate", hasModel ? "Not known yet." : "There is no model until two classes have a label.");
@@ -204,7 +204,7 @@ function renderVerdicts({state, isRandom, hasModel}) {
   }
   setText("#random span", isRandom ? "Back to suggestions" : "Check on random photos");
   setText("#trend", trend
-    ? `${trend.is_settled ? "Little now" : "Probably"}: your last ${trend.recent} changed ${percent(trend.changed)} of the guesses.`
+    ? `${trend.is_settled ? "Little now" : "Probably"}: your last ${trend.recent} changed ${trend.changed.toFixed(1)}% of the guesses.`
     : state.random.length ? "Yes. Start with about four for each class." : "No photo is left to label.");
   $("#random").disabled = $("#finish").disabled = !hasModel;
   const labels = state.classes.reduce((sum, x) => sum + x.learned + x.held_out, 0);
