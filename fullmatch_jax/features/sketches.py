@@ -21,6 +21,6 @@ def sketch(images: Images, count: int) -> np.ndarray:
         loaded = zip(missing, load_images(images, missing, _SHAPE), strict=True)
         cache.put(new := {keys[row]: x.tobytes() for row, x in loaded})
     known |= new
-    pixels = np.frombuffer(b"".join(known[key] for key in keys), np.uint8)
-    pixels = pixels.reshape(count, -1).astype(np.float32)
+    levels = np.frombuffer(b"".join(known[key] for key in keys), np.uint8)
+    pixels = levels.reshape(count, -1).astype(np.float32)
     return unit_length(pixels - pixels.mean(axis=1, keepdims=True))

@@ -162,7 +162,7 @@ def assign_folds(
         return np.full(len(labels), NO_FOLD)
     _, first, groups = np.unique(groups, return_index=True, return_inverse=True)
     # With more, a fold would weaken some classes and not others, and so score too low.
-    num_folds = min(num_folds, np.bincount(labels[first]).max())
+    num_folds = min(num_folds, int(np.bincount(labels[first]).max()))
     order = np.lexsort((np.random.RandomState(seed).random(len(first)), labels[first]))
     folds = (np.argsort(order) % num_folds)[groups]
     for label in np.unique(labels):
