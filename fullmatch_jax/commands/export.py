@@ -37,7 +37,7 @@ def run(options: argparse.Namespace) -> None:
     description = fullmatch_jax.export(
         options.workdir, options.output, options.format, quantize=options.quantize
     )
-    print(f"Wrote {options.output} and {description}")
+    print(f"Wrote {description.with_suffix('')} and {description.name}")
     if options.quantize:
         counts = json.loads(description.read_bytes())["quantized"]
         checked, agreed = counts["checked"], counts["agreed"]

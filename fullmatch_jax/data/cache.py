@@ -66,8 +66,8 @@ class Cache:
         """Drops the least recently used entries that are over the limit."""
         with self._alone(), contextlib.closing(self._database), self._database:
             self._database.executemany(
-                "UPDATE uses SET day = ?1 WHERE key = ?2 AND day < ?1",
-                [(_today(), key) for key in self._used],
+                "UPDATE uses SET day = :day WHERE key = :key AND day < :day",
+                [{"day": _today(), "key": key} for key in self._used],
             )
             if self._path.stat().st_size <= _MAX_BYTES:
                 return

@@ -80,6 +80,7 @@ class Pool(NamedTuple):
         probabilities: np.ndarray | None,
         taken: Sequence[int],
         barred: Collection[int] = (),
+        reserved: Collection[int] = (),
     ) -> list[int]:
         """Returns up to `count` rows to label, of which none repeats another's object.
 
@@ -88,16 +89,16 @@ class Pool(NamedTuple):
             probabilities: What `predict` gave.
             taken: The rows that are labeled, or as good as that.
             barred: Held-out rows. They cover nothing, and their twins are not chosen.
+            reserved: Other rows that are not to be chosen.
         """
         weights = np.ones(len(self.features))
         if probabilities is not None:
             weights = selection.weigh(probabilities)
 
         def is_new(row: int, taken: list[int]) -> bool:
-            return (
-                row not in barred
-                and not self.likeness.has_twin([row], [*taken, *barred])[0]
-            )
+            if row in barred or row in reserved:
+                return False
+            return not self.likeness.has_twin([row], [*taken, *barred])[0]
 
         chosen = selection.select(self.graph.smoothed, weights, taken, is_new)
         return list(itertools.islice(chosen, count))

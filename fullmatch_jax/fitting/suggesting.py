@@ -73,7 +73,9 @@ def suggest(
     named = {
         pool.rows[x.name]: x.label for x in known if x.label and x.name in pool.rows
     }
-    labels = pool.number_labels(named, sorted(set(named.values())))
+    if classes := sorted(set(named.values())):
+        _note(f"Learning from {len(named)} labels, of {len(classes)} classes.")
+    labels = pool.number_labels(named, classes)
     taken, barred = (
         {pool.rows[x.name] for x in part if x.name in pool.rows}
         for part in (known, held_out)
@@ -114,9 +116,6 @@ def _list(images: Any, unlabeled: Any) -> tuple[list[Photo], list[Photo]]:
     ):
         notes.append("Every image is in a subfolder, so these do not count as classes.")
         train = [x._replace(label=None) for x in train]
-    elif classes := {x.label for x in train if x.label}:
-        count = sum(bool(x.label) for x in train)
-        notes.append(f"{count} images have labels already, of {len(classes)} classes.")
     for note in notes:
         _note(note)
     return train, [x for part in splits.values() for x in part]

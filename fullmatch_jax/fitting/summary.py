@@ -111,8 +111,8 @@ def _print_table(result: dict[str, Any], titles: dict[str, str]) -> None:
     if worst := result.get("worst_class"):
         score = f"{result['majority_balanced_accuracy']:5.1f}%"
         print(f"  {'majority baseline':20}{score:34}{result['majority_top1']:5.1f}%")
-        recall = result["recalls"][worst]
-        _say(f"The worst class is {worst!r}, with a recall of {recall:.0f}%.")
+        if (recall := result["recalls"][worst]) < 100:
+            _say(f"The worst class is {worst!r}, with a recall of {recall:.0f}%.")
     if result["scored_on"] == CROSS_VALIDATION:
         _say(
             "That holds for photos like the labeled ones. Suggested ones are harder "

@@ -14,11 +14,21 @@ from fullmatch_jax.fitting.propagation import HELD_OUT
 VALIDATION = "val"  # The split of the images that were drawn at random.
 
 _SUGGESTIONS = 12
+_RESERVED, _MAX_RESERVED = 0.2, 300
 _RECENT = 0.25  # The fraction of the labels whose effect is measured.
 _MIN_RECENT = 3
 # At most this fraction of the guesses changes if more labels do little. Where a class
 # is rare, they still do much at 3%.
 _SETTLED = 0.01
+
+
+def reserve(pool: Pool) -> range:
+    """Returns the rows that are kept for testing, and never suggested.
+
+    What suggestions leave over is easier than a new photo, so this sample comes first.
+    The rows are in the order of their hashes, which is a random one.
+    """
+    return range(min(int(_RESERVED * len(pool.features)), _MAX_RESERVED))
 
 
 class Model(NamedTuple):
@@ -55,7 +65,11 @@ def suggest(pool: Pool, model: Model, passed: Sequence[int]) -> list[int]:
     """Returns rows to label, apart from those that are `passed` and their likes."""
     held_out = set(np.flatnonzero(model.labels == HELD_OUT).tolist())
     return pool.choose(
-        _SUGGESTIONS, model.probabilities, [*model.learned, *passed], held_out
+        _SUGGESTIONS,
+        model.probabilities,
+        [*model.learned, *passed],
+        held_out,
+        reserve(pool),
     )
 
 
@@ -66,7 +80,7 @@ def find_alike(pool: Pool, model: Model, row: int) -> np.ndarray:
     if model.probabilities is not None:
         guesses = model.probabilities.argmax(axis=1)
         rows = rows[guesses[rows] == guesses[row]]
-    return np.concatenate([[row], rows[rows != row]])
+    return np.concatenate([[row], rows[(rows != row) & ~np.isin(rows, reserve(pool))]])
 
 
 def estimate(

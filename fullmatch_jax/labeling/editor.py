@@ -20,7 +20,7 @@ class _Step(NamedTuple):
     before: Changes
     after: Changes
     skipped: Sequence[str] = ()
-    classes: Sequence[str] | None = None  # As they were, if the step renamed one.
+    classes: Sequence[str] | None = None  # As they were, if the step changed them.
 
 
 class Editor:
@@ -83,7 +83,7 @@ class Editor:
                     is_held_out = is_random and is_learned and not now.label
                     split = now.split or (VALIDATION if is_held_out else None)
                     changes[path] = Entry(name, split)
-            return self._write(changes)
+            return self._write(changes, None if name in self.classes else self.classes)
 
     def skip(self, image_ids: Sequence[str]) -> str:
         self.skipped.update(image_ids)
@@ -150,7 +150,8 @@ class Editor:
             if step.before:
                 self.ledger.write(step.before)
             self.skipped.difference_update(step.skipped)
-            self.classes = list(step.classes or self.classes)
+            if step.classes is not None:
+                self.classes = list(step.classes)
             self._add_stored_classes()
             del self._steps[name]
             self.version += 1

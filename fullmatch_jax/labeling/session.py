@@ -163,10 +163,7 @@ class Session:
 
     def _describe(self, found: _Findings) -> dict[str, Any]:
         catalog, entries = found.catalog, self._editor.entries
-        size, has_labels = (
-            len(catalog.pool.features),
-            any(x.label for x in entries.values()),
-        )
+        has_labels = any(x.label for x in entries.values())
         folders = (
             {} if has_labels else collections.Counter(catalog.folder_labels.values())
         )
@@ -174,8 +171,9 @@ class Session:
             "suggested": self._open_images(
                 found, found.suggested, len(found.suggested)
             ),
-            # The rows are in the order of their hashes, which is a random one.
-            "random": self._open_images(found, range(size), _RANDOM_AHEAD),
+            "random": self._open_images(
+                found, advice.reserve(catalog.pool), _RANDOM_AHEAD
+            ),
             "is_current": found.version == self._editor.version,
             "num_learned": len(found.model.learned),
             "estimate": found.estimate,

@@ -53,9 +53,9 @@ def test_fit_reads_back_any_class_and_any_file_name(label, stem):
         expected = {first: (label, "train"), second: (label, "val")}
         assert read_by_fit(folder / "labels.csv") == expected
         with (folder / "labels.csv").open(encoding="utf-8-sig", newline="") as file:
-            assert not any(
-                x.startswith(tuple("=+-@")) for row in csv.reader(file) for x in row
-            )
+            rows = list(csv.reader(file))
+        assert set(map(len, rows)) == {3}
+        assert not any(x.startswith(tuple("=+-@")) for row in rows for x in row)
 
 
 @pytest.mark.parametrize(

@@ -96,14 +96,9 @@ def test_only_listed_images_are_served_upright_and_without_metadata(loose_photos
     Image.new("RGB", (600, 300), "red").save(
         loose_photos / "99.jpg", exif=exif, comment="private"
     )
-    client = Client(loose_photos)
-    client.settled()
-    first = client.post("alike", image=client.settled()["suggested"][0]["id"])["images"]
-    assert len(first) == 24
-    while not (
-        found := [x for x in client.settled()["random"] if x["name"] == "99.jpg"]
-    ):
-        client.post("skip", image=client.settled()["random"][0]["id"])
+    (loose_photos / "labels.csv").write_text("path,label\n99.jpg,a\n")
+    (client := Client(loose_photos)).settled()
+    found = client.post("labeled", name="a")["images"]
     content = client.http.get(f"/token/image/small/{found[0]['id']}").data
     assert (
         Image.open(io.BytesIO(content)).size == (128, 256) and b"private" not in content
@@ -172,6 +167,24 @@ def test_the_estimate_counts_random_images_alone(loose_photos):
     assert client.settled()["result"]["scored_on"] == "validation"
 
 
+def test_the_random_photos_do_not_depend_on_what_was_suggested(loose_photos):
+    client = Client(loose_photos)
+    drawn = [x["id"] for x in client.settled()["random"]]
+    while suggested := client.settled()["suggested"]:
+        grid = client.post("alike", image=suggested[0]["id"])["images"]
+        images, name = {x["id"]: None for x in grid[:9]}, str(class_of(grid[0]["name"]))
+        client.post("label", images=images, name=name, is_random=False)
+    assert [x["id"] for x in client.settled()["random"]] == drawn
+    assert len(drawn) == 12 and 40 < len(client.stored()) <= 48
+
+
+def test_undo_leaves_no_row_and_no_class(loose_photos):
+    client = Client(loose_photos)
+    step = client.label(client.settled()["suggested"][0], "typo")["step"]
+    assert not client.post("undo", step=step)["state"]["classes"]
+    assert client.table.read_text() == "path,label\n"
+
+
 def test_held_out_rows_stay_so_and_are_never_offered(loose_photos):
     blank = "".join(f"{i}.png,,test\n" for i in range(10, 60))
     rows = f"path,label,split\n0.png,a,\n1.png,b,\n2.png,a,test\n{blank}"
@@ -201,7 +214,8 @@ def test_photos_outside_the_sample_are_read_once_they_have_a_label(
 ):
     monkeypatch.setattr("fullmatch_jax.labeling.catalog.sample", lambda x: x[:5])
     client = Client(loose_photos)
-    assert len(client.settled()["random"]) == 5
+    state = client.settled()
+    assert len(state["random"] + state["suggested"]) == 5
     client.table.write_text("path,label\n58.png,b\n59.png,c\n")
     assert {x["guess"] for x in client.settled()["suggested"]} <= {"b", "c"}
 

@@ -32,10 +32,11 @@ class Entry(NamedTuple):
     split: str | None = None  # None for training.
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class _Row:
     cells: list[str]
     text: str = ""  # Until it is formatted anew.
+    is_added: bool = False
 
     def put(self, column: int, value: str) -> None:
         self.cells += [""] * (column + 1 - len(self.cells))
@@ -95,12 +96,18 @@ class LabelFile:
         """Puts the changes on disk, all or none. Refresh first, and hold the lock.
 
         Args:
-            changes: By the images' resolved paths. A new one gets a row at the end.
+            changes: By the images' resolved paths. A new one gets a row at the end,
+                which goes again if its label is taken back.
         """
         before, self._content = self._content, None  # A failure forces a new reading.
+        entries = self.entries | dict(changes)
         for path, entry in changes.items():
+            if not any(entry) and any(x.is_added for x in self._by_path.get(path, ())):
+                self._rows.remove(*self._by_path.pop(path))
+                del entries[path]
+                continue
             if path not in self._by_path:
-                self._rows.append(_Row([""] * len(self._header.cells)))
+                self._rows.append(_Row([""] * len(self._header.cells), is_added=True))
                 self._rows[-1].put(self._paths, self._cell_for(path))
                 self._by_path[path] = self._rows[-1:]
             for row in self._by_path[path]:
@@ -118,7 +125,7 @@ class LabelFile:
             if self._read() != before:
                 raise InputError(f"{self.path} was saved just now. Try again.")
         _sync_folder(self.path.parent)
-        self.entries, self._content = self.entries | dict(changes), content
+        self.entries, self._content = entries, content
 
     def format_new(self, paths: Sequence[str]) -> bytes:
         """Returns the content of a new file, with a blank label for each image."""
@@ -158,6 +165,11 @@ class LabelFile:
         if self._splits is None:
             self._splits = max(len(x.cells) for x in self._rows)
             self._header.put(self._splits, "split")
+            for row in self._rows[self._rows.index(self._header) + 1 :]:
+                more, line = self._splits + 1 - len(row.cells), row.text.rstrip("\r\n")
+                row.cells += [""] * more
+                if line:
+                    row.text = line + self._separator * more + row.text[len(line) :]
         return self._splits
 
     def _cell_for(self, path: str) -> str:

@@ -21,7 +21,7 @@ _RANGE_FLOOR = 0.3  # As a fraction of the median channel's.
 
 class _Images(quantization.CalibrationDataReader):
     def __init__(self, pixels: np.ndarray) -> None:
-        self._batches = batches(pixels)
+        self._batches = batches(pixels, "Calibrating")
 
     def get_next(self) -> Any:
         return next(self._batches, None)
@@ -84,7 +84,7 @@ def _equalize(
         dict.fromkeys(inputs, np.float32(1e-6)),
     )
     del graph.output[-len(inputs) :]
-    for batch in batches(pixels):
+    for batch in batches(pixels, "Equalizing"):
         for name, x in zip(inputs, session.run(inputs, batch), strict=True):
             largest = np.abs(x).reshape(-1, x.shape[-1]).max(axis=0)
             ranges[name] = np.maximum(ranges[name], largest)

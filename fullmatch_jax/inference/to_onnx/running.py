@@ -6,8 +6,10 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
+from fullmatch_jax import progress
 from fullmatch_jax.errors import InputError
 from fullmatch_jax.inference.to_onnx.converting import INPUT
+from fullmatch_jax.runtime.batches import chunks
 
 _BATCH_SIZE = 4
 _TOLERANCE = 1e-3
@@ -18,16 +20,18 @@ def open_session(model: str | bytes) -> onnxruntime.InferenceSession:
     return onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
 
 
-def batches(pixels: np.ndarray) -> Iterator[dict[str, np.ndarray]]:
-    """Yields a session's inputs."""
-    for start in range(0, len(pixels), _BATCH_SIZE):
-        yield {INPUT: pixels[start : start + _BATCH_SIZE]}
+def batches(pixels: np.ndarray, title: str) -> Iterator[dict[str, np.ndarray]]:
+    """Yields a session's inputs, and shows the progress."""
+    for chunk in chunks(progress.Bar(title, pixels), _BATCH_SIZE):
+        yield {INPUT: np.stack(chunk)}
 
 
 def predict(path: Path, pixels: np.ndarray) -> np.ndarray:
     """Returns an ONNX file's first output."""
     session = open_session(str(path))
-    return np.concatenate([session.run(None, x)[0] for x in batches(pixels)])
+    return np.concatenate(
+        [session.run(None, x)[0] for x in batches(pixels, "Checking")]
+    )
 
 
 def check(path: Path, pixels: np.ndarray, expected: np.ndarray) -> None:

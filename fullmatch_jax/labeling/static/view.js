@@ -130,6 +130,8 @@ function describeTask({state, current, grid, guess, isRandom}) {
 
 function describeEnd({state, isRandom, pending}) {
   if (pending.size || (!isRandom && !state.is_current)) return "Choosing the next photo…";
+  if (isRandom) return "No photo is left of those kept for testing. Press R for suggestions, or F to fit the model.";
+  if (state.random.length) return "Nothing is left to suggest. Press R to test the model on the photos kept for that, or F to fit it.";
   return "Every photo is labeled, skipped, or a near-duplicate of one that is. Press F to fit the model.";
 }
 
@@ -205,7 +207,7 @@ function renderVerdicts({state, isRandom, hasModel}) {
   setText("#random span", isRandom ? "Back to suggestions" : "Check on random photos");
   setText("#trend", trend
     ? `${trend.is_settled ? "Little now" : "Probably"}: your last ${trend.recent} changed ${trend.changed.toFixed(1)}% of the guesses.`
-    : state.random.length ? "Yes. Start with about four for each class." : "No photo is left to label.");
+    : state.suggested.length ? "Yes. Start with about four for each class." : "Nothing is left to suggest.");
   $("#random").disabled = $("#finish").disabled = !hasModel;
   const labels = state.classes.reduce((sum, x) => sum + x.learned + x.held_out, 0);
   setText("#totals", [
