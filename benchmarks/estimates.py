@@ -40,7 +40,8 @@ def play(root, size, seed, network, folder):
     }
     for count in COUNTS:
         while len((model := advice.fit_model(pool, entries)).learned) < count:
-            rows = advice.suggest(pool, model, [])[:3]
+            if not (rows := advice.suggest(pool, model, [])[:3]):
+                return  # Only near-duplicates are left.
             entries |= {row: Entry(files[row].parent.name) for row in rows}
         if model.probabilities is None:
             continue

@@ -180,7 +180,6 @@ class Session:
             "trend": found.trend,
             "num_listed": catalog.num_listed,
             "num_unreadable": len(catalog.pool.skipped),
-            "num_skipped": len(self._editor.skipped),
             "folders": list(folders.items()),
         }
 

@@ -183,6 +183,19 @@ def test_the_report_stands_alone_and_its_table_goes_back_to_fit(root, tmp_path):
     assert len(np.load(tmp_path / "run" / "labeled_indices.npy")) == 13
 
 
+def test_a_fits_report_opens_with_its_users_questions(root, tmp_path):
+    photos = helpers.write_photos(tmp_path)
+    (photos / "test" / "rows" / "1.png").rename(photos / "test" / "plain" / "1.png")
+    run = tmp_path / "my run"
+    fullmatch_jax.fit(photos / "train", test=photos / "test", workdir=run, **QUICK)
+    page = fullmatch_jax.report(run).read_text()
+    parts = ["How good", "Where does it fail", "plain/1.png", "do next", "svg+xml"]
+    assert sorted(parts, key=page.index) == parts
+    text = Page(run / "report.html").text
+    assert "It takes 1 image of plain for rows." in text
+    assert f"fullmatch export '{run}' --output model.onnx" in text
+
+
 def test_a_run_from_a_config_is_predicted_and_its_faults_are_reported(root, tmp_path):
     run = shutil.copytree(
         helpers.BACKBONES.with_name("run_format_1"), tmp_path / "$a^$"

@@ -90,6 +90,8 @@ def test_a_wheel_trains_a_shipped_config_without_tensorflow(tmp_path):
     ]
     subprocess.run(build, check=True, capture_output=True)
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
+    for path in root.glob("fullmatch_jax/labeling/static/*"):
+        assert (tmp_path / "site" / path.relative_to(root)).exists()
     program = (
         "import sys; sys.modules['tensorflow'] = None; from fullmatch_jax import cli; "
         "cli.main(['train', '--config=digits', '--config.num_steps=100']); print(cli)"
