@@ -8,7 +8,7 @@ import threading
 import urllib.parse
 import webbrowser
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import flask
 import waitress.server
@@ -51,8 +51,8 @@ _EDITS: dict[str, Callable[[Editor, Catalog], str | None]] = {
 }
 
 
-def serve(options: Options, port: int, open_browser: bool) -> None:
-    """Prints the link, and serves until Ctrl-C. A `port` of 0 is any free one."""
+def serve(options: Options, port: int, open_browser: bool) -> NoReturn:
+    """Prints the link, and serves until Ctrl-C ends the process. Port 0 is any."""
     session, token = Session(options), secrets.token_urlsafe(24)
     # Other users can read a browser's command line, so its link works only once.
     tickets = [secrets.token_urlsafe(24)] if open_browser and _has_screen() else []
@@ -81,6 +81,10 @@ def serve(options: Options, port: int, open_browser: bool) -> None:
             target=webbrowser.open, args=[f"{site}/{ticket}/"], daemon=True
         ).start()
     server.run()
+    # Python's own shutdown would abort if the worker is inside JAX. Requests have
+    # ended by now, and the worker writes each file whole or not at all.
+    sys.stdout.flush()
+    os._exit(0)
 
 
 def create_app(session: Session, token: str, tickets: list[str]) -> flask.Flask:

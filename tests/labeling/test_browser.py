@@ -34,6 +34,8 @@ def serving(photos, *flags):
     """Yields the command's process, and its link."""
     line = [Path(sys.executable).with_name("fullmatch"), "label", photos, *flags]
     line += ["--no_browser", f"--backbone={SMALL['backbone']}", "--config.image_size=8"]
+    # A background job ignores Ctrl-C, and the command would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with subprocess.Popen(
         line, cwd=photos.parent, stdout=subprocess.PIPE, text=True
     ) as process:
