@@ -22,7 +22,7 @@ def is_replaceable(path: Path) -> bool:
     if not (any(path.iterdir()) if path.is_dir() else path.stat().st_size):
         return True
     mark = _mark(path)
-    return mark.is_file() and _checksum(path).encode() in mark.read_bytes().split()
+    return mark.is_file() and checksum(path).encode() in mark.read_bytes().split()
 
 
 def check(*paths: Path) -> None:
@@ -43,7 +43,7 @@ def writing(path: Path) -> Iterator[Path]:
         yield partial
         check(path)  # Again, since writing can take hours.
         # With both checksums, a kill at any point leaves an output that is known.
-        checksums = [_checksum(x) for x in (partial, path) if x.exists()]
+        checksums = [checksum(x) for x in (partial, path) if x.exists()]
         with files.replacing(_mark(path)) as mark:
             mark.write_text("\n".join(checksums) + "\n")
         # A file cannot take a folder's place in one step, nor a folder anything's.
@@ -63,9 +63,10 @@ def _mark(path: Path) -> Path:
     return path.with_name(f".{path.name}.fullmatch")
 
 
-def _checksum(path: Path) -> str:
+def checksum(path: Path) -> str:
+    """Returns a hash of a file, or of all that a folder holds."""
     if path.is_dir():
-        listing = [(x.name, _checksum(x)) for x in sorted(path.iterdir())]
+        listing = [(x.name, checksum(x)) for x in sorted(path.iterdir())]
         return hashlib.sha256(ascii(listing).encode()).hexdigest()
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy.special
 
+from fullmatch_jax import terminal
 from fullmatch_jax.data.dataset import UNLABELED
 from fullmatch_jax.data.photos import Photo, collection
 from fullmatch_jax.errors import InputError
@@ -114,6 +115,8 @@ def sample(photos: Sequence[Photo], limit: int = MAX_UNLABELED) -> list[Photo]:
 def open_pool(photos: Sequence[Photo], network: Network) -> Pool:
     """Decodes the photos, computes their features, and connects them."""
     decoded, skipped = embedding.decode(photos, network)
+    for name, reason in skipped.items():
+        terminal.note(f"Skipped {name}: {reason}")
     first = {x: i for i, x in reversed(list(enumerate(decoded.digests)))}
     if len(first) < 2:
         raise InputError(f"{decoded.name(0)} is the only image. Two classes need more.")

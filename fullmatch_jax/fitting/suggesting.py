@@ -1,6 +1,5 @@
 """`suggest`: the images that are most worth labeling next."""
 
-import sys
 from typing import Any
 
 from fullmatch_jax import files, outputs, terminal
@@ -68,13 +67,11 @@ def suggest(
         backbone, {"image_size": image_size, "precision": precision}
     )
     pool = open_pool(known + held_out + others, network)
-    for name, reason in pool.skipped.items():
-        _note(f"Skipped {name}: {reason}")
     named = {
         pool.rows[x.name]: x.label for x in known if x.label and x.name in pool.rows
     }
     if classes := sorted(set(named.values())):
-        _note(f"Learning from {len(named)} labels, of {len(classes)} classes.")
+        terminal.note(f"Learning from {len(named)} labels, of {len(classes)} classes.")
     labels = pool.number_labels(named, classes)
     taken, barred = (
         {pool.rows[x.name] for x in part if x.name in pool.rows}
@@ -86,17 +83,19 @@ def suggest(
             "No image is left to suggest. Name a folder of more with --unlabeled."
         )
     if len(rows) < count:
-        _note(
+        terminal.note(
             f"Only {len(rows)} images are left that are no near-duplicate of another."
         )
     names = list(map(pool.images.name, rows))
     if table:
         _write(table, names, append)
-        _note(f"Wrote {len(names)} images to {table.path}")
+        terminal.note(f"Wrote {len(names)} images to {table.path}")
         if any(x.label for x in train):
-            _note("Label them, and add them to the labels that you have.")
+            terminal.note("Label them, and add them to the labels that you have.")
         else:
-            _note("Label them, and fit that file with the photos as --unlabeled.")
+            terminal.note(
+                "Label them, and fit that file with the photos as --unlabeled."
+            )
     return names
 
 
@@ -117,7 +116,7 @@ def _list(images: Any, unlabeled: Any) -> tuple[list[Photo], list[Photo]]:
         notes.append("Every image is in a subfolder, so these do not count as classes.")
         train = [x._replace(label=None) for x in train]
     for note in notes:
-        _note(note)
+        terminal.note(note)
     return train, [x for part in splits.values() for x in part]
 
 
@@ -129,7 +128,3 @@ def _write(table: LabelFile, names: list[str], append: bool) -> None:
     with table.locked():
         table.refresh()
         table.write({x: Entry() for x in paths if x not in table.entries})
-
-
-def _note(text: str) -> None:
-    print(terminal.printable(text), file=sys.stderr)

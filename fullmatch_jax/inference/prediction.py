@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 import math
-import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, get_args
@@ -161,7 +160,7 @@ class Predictor:
             for loaded, _ in itertools.pairwise(itertools.chain(started, [iter(())])):
                 yield self._predict(list(loaded), apply)
         for note in lister.notes:
-            print(terminal.printable(note), file=sys.stderr)
+            terminal.note(note)
 
     def _load(self, photo: photos.Photo) -> tuple[str, np.ndarray | str]:
         try:

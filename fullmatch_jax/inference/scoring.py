@@ -1,7 +1,6 @@
 """Runs a stored model on a dataset's images: `evaluate`, and logits for any rows."""
 
 import functools
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -115,7 +114,7 @@ def _score_photos(run: stored.StoredRun, test: photos.LabeledImages) -> dict[str
     if others := sorted(set(truth) - set(names)):
         notes.append(f"These count as wrong, since the run has no such class: {others}")
     for note in notes:
-        print(terminal.printable(note), file=sys.stderr)
+        terminal.note(note)
     if not set(truth) & set(names):
         raise InputError(
             f"No image left has one of the run's classes, such as {names[0]!r}. "

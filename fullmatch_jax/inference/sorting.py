@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import hashlib
 import itertools
 import os
 import re
@@ -10,7 +9,7 @@ import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from fullmatch_jax import files
+from fullmatch_jax import files, outputs
 from fullmatch_jax.errors import InputError
 from fullmatch_jax.inference.prediction import Predictions
 
@@ -52,7 +51,9 @@ class Sorter:
             is_hidden = any(x[0] == "." for x in path.relative_to(folder).parts)
             if not is_hidden and inputs.isdisjoint([path, *path.parents]):
                 by_size[path.stat().st_size].append(path)
-        self._earlier = functools.cache(lambda size: set(map(_digest, by_size[size])))
+        self._earlier = functools.cache(
+            lambda size: set(map(outputs.checksum, by_size[size]))
+        )
 
     def sort(self, stream: Iterable[Predictions]) -> Iterator[Predictions]:
         """Passes on each part, once its images are in place."""
@@ -68,7 +69,7 @@ class Sorter:
                 with files.on_disk(path) as source:
                     # It stays wherever an earlier call, or the user, has put it.
                     earlier = self._earlier(Path(source).stat().st_size)
-                    if earlier and _digest(Path(source)) in earlier:
+                    if earlier and outputs.checksum(Path(source)) in earlier:
                         kind = "already there"
                     else:
                         self._place(source, self._folder / place / Path(path).name)
@@ -92,8 +93,3 @@ class Sorter:
 def folder_name(label: str) -> str:
     """Returns a different safe name for each class, with escapes as in a URL."""
     return _UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", label)
-
-
-def _digest(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()

@@ -69,7 +69,7 @@ def _noting_faults(stream: Iterable[Predictions]) -> Iterator[Predictions]:
     count = 0
     for part in stream:
         for path, reason in part.skipped.items():
-            print(terminal.printable(f"Skipped {path}: {reason}"), file=sys.stderr)
+            terminal.note(f"Skipped {path}: {reason}")
         if part.paths and not count and not part.calibrated:
             print(
                 "The confidence is uncalibrated: the run has no validation or "

@@ -7,7 +7,7 @@ import numpy as np
 
 from fullmatch_jax.data.dataset import UNLABELED
 from fullmatch_jax.data.photos.label_file import Entry
-from fullmatch_jax.evaluation import balanced
+from fullmatch_jax.evaluation.classes import score_classes
 from fullmatch_jax.fitting.pool import Pool
 from fullmatch_jax.fitting.propagation import HELD_OUT
 
@@ -95,17 +95,15 @@ def estimate(
     rows = rows[~pool.likeness.has_twin(rows.tolist(), model.learned)]
     if not len(rows):
         return None
-    names = np.array([entries[row].label for row in rows])
-    right = names == [model.guess(row) for row in rows]
-    seen, labels = np.unique(names, return_inverse=True)
-    accuracy = balanced.accuracy(right, labels)
-    count = balanced.effective_count(labels, np.arange(len(rows)))
+    truth = [str(entries[row].label) for row in rows]
+    guesses = [str(model.guess(row)) for row in rows]
+    scores = score_classes(truth, guesses, np.arange(len(rows)))
     return {
-        "count": len(rows),
-        "right": int(right.sum()),
-        "balanced_accuracy": accuracy,
-        "interval": balanced.interval(accuracy, count),
-        "absent": [x for x in model.classes if x not in seen],
+        "count": scores["count"],
+        "right": round(scores["count"] * scores["top1"] / 100),
+        "balanced_accuracy": scores["balanced_accuracy"],
+        "interval": scores["balanced_interval"],
+        "absent": [x for x in model.classes if x not in scores["classes"]],
     }
 
 

@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import itertools
 import shlex
-import sys
 import threading
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -209,7 +208,7 @@ class Session:
             except Exception as error:  # The page must say what happened.
                 if not isinstance(error, InputError | OSError):
                     traceback.print_exc()
-                print("error:", terminal.printable(str(error)), file=sys.stderr)
+                terminal.note(f"error: {error}")
                 with self._lock:
                     self._phase, self._fault = "failed", str(error) or repr(error)
 
@@ -248,10 +247,7 @@ class Session:
         table = [
             Photo(path, x.label, group=groups.get(path)) for path, x in entries.items()
         ]
-        catalog = Catalog(options.folder, table, network)
-        for name, reason in catalog.pool.skipped.items():
-            print(terminal.printable(f"Skipped {name}: {reason}"), file=sys.stderr)
-        return catalog
+        return Catalog(options.folder, table, network)
 
     def _find_workdir(self, entries: Entries) -> epath.Path:
         """By default runs/NAME, with a number if other photos have that name too."""

@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import tqdm
 
-from fullmatch_jax import files
+from fullmatch_jax import files, progress
 from fullmatch_jax.data import decoding
 from fullmatch_jax.data.dataset import UNLABELED, Dataset, Reading, Split, fingerprint
 from fullmatch_jax.data.images import digest, thumbnail
@@ -90,7 +89,7 @@ def _find_copies(
     listed = [(i, image) for i, images in enumerate(splits) for image in images]
     first_split: dict[str, int] = {}
     copies = []
-    bar = tqdm.tqdm(desc="Checking", total=len(listed), unit="image", delay=2)
+    bar = progress.Bar("Checking", total=len(listed))
     with bar, ThreadPoolExecutor(num_threads or hardware.num_cores()) as pool:
         for start in range(0, len(listed), _CHUNK):
             chunk = listed[start : start + _CHUNK]
