@@ -9,6 +9,7 @@ the same unlabeled images. No gradient reaches the weak logits or a mask. Result
 float32 whatever comes in, and ties between classes go to the lower index.
 """
 
+import math
 from collections.abc import Hashable
 from typing import Literal, NamedTuple, get_args
 
@@ -93,6 +94,7 @@ def adaptive_k(
     weak_logits: ArrayLike,
     strong_logits: ArrayLike,
     *,
+    coverage: float = 1.0,
     axis_name: Hashable | None = None,
 ) -> Array:
     """Finds the least k at which every strong top k holds the weak view's best class.
@@ -100,13 +102,19 @@ def adaptive_k(
     Args:
         weak_logits: `[batch, classes]`.
         strong_logits: `[batch, classes]`.
+        coverage: The fraction of the images for which that must hold. The paper's is
+            1, with which a single image can raise k to `classes`.
         axis_name: The mapped axis over which the batch is split, if any.
 
     Returns:
         An integer scalar from 2 to `classes`.
     """
     weak, strong = _as_pair(weak_logits, strong_logits)
-    k = class_rank(strong, weak.argmax(axis=-1)).max(initial=2)
+    ranks = class_rank(strong, weak.argmax(axis=-1))
+    if coverage < 1:
+        ranks = ranks if axis_name is None else lax.all_gather(ranks, axis_name)
+        ranks = jnp.sort(ranks, axis=None)[: math.ceil(round(coverage * ranks.size, 6))]
+    k = ranks.max(initial=2)
     return k if axis_name is None else lax.pmax(k, axis_name)
 
 
@@ -212,6 +220,7 @@ def fullmatch_loss(
     anl_weight: ArrayLike = 1.0,
     eml_weight: ArrayLike = 1.0,
     anl_images: AnlImages = "all",
+    anl_coverage: float = 1.0,
     eml_classes: EmlClasses = "top_k",
     eml_form: EmlForm = "bce",
     axis_name: Hashable | None = None,
@@ -231,6 +240,7 @@ def fullmatch_loss(
         eml_weight: The paper's beta.
         anl_images: ANL on "all" images, or only on those with a pseudo-label
             ("accepted") or without one ("rejected"). The divisor stays `batch`.
+        anl_coverage: The fraction of the images that decides k; see `adaptive_k`.
         eml_classes: The rivals are the rest of the "top_k", or "all" other classes,
             as in the paper's runs of EML without ANL.
         eml_form: "bce" or "ce"; see `eml_loss`.
@@ -251,7 +261,7 @@ def fullmatch_loss(
     _check_choice("eml_classes", eml_classes, EmlClasses)
     weak, strong = _as_pair(weak_logits, strong_logits)
     weights = _image_weights(weak, threshold, mask)
-    k = adaptive_k(weak, strong, axis_name=axis_name)
+    k = adaptive_k(weak, strong, coverage=anl_coverage, axis_name=axis_name)
 
     consistency = consistency_loss(weak, strong, mask=weights).mean()
     anl = anl_loss(weak, strong, k, threshold)

@@ -212,3 +212,16 @@ def test_importing_the_losses_loads_only_jax():
     ).split()
     assert "jax" in modules
     assert not {"tensorflow", "flax", "orbax", "sklearn", "PIL"} & set(modules)
+
+
+@pytest.mark.parametrize("coverage", [0, 0.5, 0.75, 0.9, 0.99, 1])
+def test_k_is_the_least_that_covers_a_fraction_of_the_batch(coverage):
+    weak, strong = np.random.default_rng(0).standard_normal((2, 60, 30), np.float32)
+    held = np.cumsum(np.argsort(-strong) == weak.argmax(axis=1)[:, None], axis=1)
+    expected = max(2, 1 + np.argmax(held.mean(axis=0) >= coverage))
+    assert losses.fullmatch_loss(weak, strong, anl_coverage=coverage).k == expected
+    split = jax.vmap(
+        lambda *x: losses.adaptive_k(*x, coverage=coverage, axis_name="shards"),
+        axis_name="shards",
+    )
+    assert (split(weak.reshape(4, 15, 30), strong.reshape(4, 15, 30)) == expected).all()

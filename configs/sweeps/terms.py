@@ -14,6 +14,7 @@ ROWS = {
     "With EML": {"method": "fixmatch", "eml": True},
     "With ANL": {"method": "fixmatch", "anl": True},
     "FullMatch": {"method": "fullmatch"},
+    "FullMatch, k from 90%": {"method": "fullmatch", "anl_coverage": 0.9},
 }
 
 

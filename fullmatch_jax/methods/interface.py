@@ -39,6 +39,9 @@ class Options(Settings):
     anl_images: Literal["all", "accepted", "rejected"] = setting(
         "all", "Apply ANL to all images, or to those with or without a pseudo-label."
     )
+    anl_coverage: float = setting(
+        1.0, "The fraction of a batch that ANL's k must hold. The paper's is 1.", high=1
+    )
     eml_classes: Literal["top_k", "all"] = setting(
         "top_k", "Apply EML to the rest of ANL's top k classes, or to all the others."
     )

@@ -50,6 +50,7 @@ class Terms:
             self.threshold,
             mask=verdict.weights,
             anl_images=options.anl_images,
+            anl_coverage=options.anl_coverage,
             eml_classes=options.eml_classes if self.anl else "all",  # ANL finds the k.
             eml_form=options.eml_form,
         )
@@ -57,7 +58,7 @@ class Terms:
         if verdict.targets is not None:
             costs = optax.softmax_cross_entropy(strong, verdict.targets)
             total = jnp.mean(verdict.weights * costs)
-        metrics: Metrics = {"consistency": total}
+        metrics: Metrics = {"consistency": total, "k": out.k}
         if self.anl:
             total, metrics["anl"] = total + options.anl_weight * out.anl, out.anl
         if self.eml:
@@ -136,7 +137,7 @@ def from_rule(rule: Rule, task: Task, options: Options, **defaults: Any) -> Meth
         else:
             supervised = _labeled_loss(labeled.logits, batch.labels)
         metrics["supervised"] = supervised
-        metrics |= describe_verdict(verdict, strong[0].logits, batch.hidden_labels)
+        metrics |= describe_verdict(verdict, metrics["k"], batch.hidden_labels)
         return supervised + options.unlabeled_weight * unlabeled, state, metrics
 
     views = ("weak", *rule.strong_views)
@@ -159,16 +160,14 @@ def gather_evidence(
     return lax.stop_gradient(evidence)._replace(key=key)
 
 
-def describe_verdict(verdict: Verdict, strong: Array, truth: Array) -> Metrics:
+def describe_verdict(verdict: Verdict, k: Any, truth: Array) -> Metrics:
     """Measures how many pseudo-labels and negative labels there are, and how right."""
-    known, num_classes = truth >= 0, strong.shape[-1]
+    known, num_classes = truth >= 0, verdict.logits.shape[-1]
     rank = losses.class_rank(verdict.logits, jnp.maximum(truth, 0))
     accepted = verdict.weights * known
-    k = losses.adaptive_k(verdict.logits, strong)
     num_negatives = (num_classes - k) * known.sum()
     wrong_negatives = jnp.sum(known & (rank > k))
     return {
-        "k": k,
         "accepted": verdict.weights.mean(),
         "pseudo_label_accuracy": Ratio(jnp.sum(accepted * (rank == 1)), accepted.sum()),
         "negative_label_accuracy": Ratio(

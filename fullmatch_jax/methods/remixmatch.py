@@ -86,7 +86,7 @@ def _create(task: Task, options: Options) -> Method:
         unlabeled += 0.5 * options.penalty_weight * rotation
         metrics |= {"supervised": supervised, "mixup": mixup, "rotation": rotation}
         metrics |= objectives.describe_verdict(
-            verdict, unmixed.logits, batch.hidden_labels
+            verdict, metrics["k"], batch.hidden_labels
         )
         return supervised + options.unlabeled_weight * unlabeled, state, metrics
 
