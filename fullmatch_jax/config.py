@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import re
 import runpy
@@ -45,7 +46,20 @@ class Config(AllOptions):
         None, "TFDS's folder, or where a relative PATH starts.", may_change=True
     )
     num_labels: int | None = setting(
-        40, "How many labels to keep, equally many per class. None keeps all.", low=1
+        40, "How many labels to keep, in all. None keeps every one.", low=1
+    )
+    imbalance: float = setting(
+        1.0,
+        "The first class's labels over the last's, falling geometrically. Below 1, the "
+        "tail is reversed.",
+        low=1e-6,
+        high=1e6,
+    )
+    unlabeled_imbalance: float | None = setting(
+        None,
+        "The same for the unlabeled pool, which loses images. None keeps them all.",
+        low=1e-6,
+        high=1e6,
     )
     labeled_indices: str | None = setting(
         None, "A .npy file with the indices of the labeled images.", may_change=True
@@ -201,9 +215,17 @@ class Config(AllOptions):
     )
 
     # Bookkeeping.
-    log_every: int = setting(512, "Steps between log lines.", low=1, may_change=True)
-    eval_every: int = setting(
-        5120, "Steps between evaluations.", low=1, may_change=True
+    log_every: int | None = setting(
+        None,
+        "Steps between log lines. None is a fiftieth of the run, and at most 512.",
+        low=1,
+        may_change=True,
+    )
+    eval_every: int | None = setting(
+        None,
+        "Steps between evaluations. None is a fifth of the run, and at most 5120.",
+        low=1,
+        may_change=True,
     )
     checkpoint_every: int = setting(
         5120, "Steps between checkpoints.", low=1, may_change=True
@@ -225,6 +247,15 @@ class Config(AllOptions):
     def unused_length(self) -> str:
         """The name of the setting that does not decide how long the run is."""
         return "num_steps" if self.minutes else "minutes"
+
+    @property
+    def intervals(self) -> tuple[int, int, int]:
+        """The steps between log lines, between evaluations and between checkpoints."""
+        return (
+            self.log_every or min(math.ceil(self.num_steps / 50), 512),
+            self.eval_every or min(math.ceil(self.num_steps / 5), 5120),
+            self.checkpoint_every,
+        )
 
     @property
     def max_steps(self) -> int:
@@ -322,8 +353,8 @@ def _check_together(config: Config) -> None:
         raise InputError(
             f"{config.method} transforms pixels, so it cannot use freeze_backbone."
         )
-    for name in SWITCHES:
-        if config.method == "supervised" and config[name]:
-            raise InputError(
-                f"{name} needs unlabeled images, and supervised uses none."
-            )
+    for name, reason in method.refuses.items() if method else ():
+        if config[name]:
+            raise InputError(f"{config.method} cannot take {name}: {reason}.")
+    if config.imbalance != 1 and (config.labeled_indices or not config.num_labels):
+        raise InputError("imbalance needs num_labels, and no labeled_indices.")

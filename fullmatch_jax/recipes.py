@@ -20,7 +20,6 @@ FAST: dict[str, Any] = {
     "warmup_fraction": 0.02,
     "weight_decay": 0.2,
     "average_decay": 0.99,
-    "log_every": 100,
 }
 # An accelerator takes nearly as long for a small step as for this one.
 _ON_AN_ACCELERATOR = {
@@ -30,7 +29,6 @@ _ON_AN_ACCELERATOR = {
     "batch_size": 128,
     "unlabeled_ratio": 4,
     "weight_decay": 0.1,
-    "log_every": 1000,
 }
 
 

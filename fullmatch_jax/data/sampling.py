@@ -35,8 +35,9 @@ class Pool(NamedTuple):
     """What batches are drawn from, apart from the pixels."""
 
     seed: Any  # An integer scalar.
-    labels: Any  # [images], or -1. All of the images serve as unlabeled ones.
+    labels: Any  # [images], or -1.
     labeled_indices: Any  # [labeled images]
+    unlabeled_indices: Any = None  # None is all of the images.
 
 
 class Draw(NamedTuple):
@@ -80,21 +81,19 @@ class Sampler:
     ) -> tuple[Draw, Draw]:
         """Chooses one of `num_shards` equal parts of a step's two sets of images."""
 
-        def choose(count: int, purpose: str, size: int) -> tuple[Array, Array]:
+        def choose(count: int, purpose: str, subset: Array | None) -> Draw:
             rows = count // num_shards
             start = jnp.uint32(step) * count + jnp.uint32(shard) * rows
             positions = start + jnp.arange(rows, dtype=jnp.uint32)
-            return positions, shuffle(_key_for(pool.seed, purpose), positions, size)
+            size = len(pool.labels if subset is None else subset)
+            places = shuffle(_key_for(pool.seed, purpose), positions, size)
+            indices = places if subset is None else subset[places]
+            return Draw(positions, indices, pool.labels[indices], places)
 
-        positions, subset_indices = choose(
-            self.num_labeled, "labeled order", len(pool.labeled_indices)
+        return (
+            choose(self.num_labeled, "labeled order", pool.labeled_indices),
+            choose(self.num_unlabeled, "unlabeled order", pool.unlabeled_indices),
         )
-        indices = pool.labeled_indices[subset_indices]
-        labeled = Draw(positions, indices, pool.labels[indices], subset_indices)
-        positions, indices = choose(
-            self.num_unlabeled, "unlabeled order", len(pool.labels)
-        )
-        return labeled, Draw(positions, indices, pool.labels[indices], indices)
 
     def augment(
         self, seed: ArrayLike, draws: tuple[Draw, Draw], images: tuple[Array, Array]
@@ -113,7 +112,7 @@ class Sampler:
             labeled=make("labeled"),
             labels=labeled.labels,
             views={name: make(name) for name in self.views},
-            indices=unlabeled.indices,
+            indices=unlabeled.subset_indices,
             hidden_labels=jnp.where(self.hides_labels, unlabeled.labels, UNLABELED),
             subset_indices=labeled.subset_indices,
         )

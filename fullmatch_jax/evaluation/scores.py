@@ -34,9 +34,9 @@ def create_evaluator(
 ) -> Callable[[Any], Scores]:
     """Returns a function of the model's variables, for all hosts to call.
 
-    That gives `top1` and `top5` in percent and `test_loss` for the test split, and
-    `val_top1`, `val_top5`, `val_loss` and `temperature` for a validation split. With
-    `keep_decoded` the images are decoded now and once, and otherwise in each call.
+    That gives `top1`, `top5` and `balanced_accuracy` in percent and `test_loss` for the
+    test split. A validation split has the same with `val_` in front, and `temperature`.
+    With `keep_decoded` the images are decoded now and once, and otherwise in each call.
     """
     largest = max((len(split.labels) for split in splits.values()), default=1)
     # Equal batches leave the least padding.
@@ -49,21 +49,27 @@ def create_evaluator(
     }
     count = devices.jit(functools.partial(_count, model), mesh, static_argnums=0)
 
-    def totals(variables: Any, shards: Iterable[Shard], calibrate: bool) -> list[float]:
-        sums: list[Array] = []
+    def totals(variables: Any, shards: Iterable[Shard], calibrate: bool) -> Any:
+        sums: list[tuple[Array, Array]] = []
         for shard in shards:
             jax.block_until_ready(sums[-2:-1])  # Or batches would pile up in memory.
             sums.append(count(calibrate, variables, *devices.shard(shard, mesh)))
-        return np.sum(jax.device_get(sums), axis=0, dtype=float).tolist()
+        return jax.tree.map(
+            lambda *each: np.sum(each, axis=0, dtype=float), *jax.device_get(sums)
+        )
 
     def evaluate(variables: Any) -> Scores:
         scores = {}
         for name, split in splits.items():
             shards = kept.get(name) or _shards(split, shape, batch_size, num_threads)
-            top1, top5, loss, *costs = totals(variables, shards, name == "val")
+            hits, sums = totals(variables, shards, name == "val")
+            top5, loss, *costs = sums.tolist()
+            sizes = np.bincount(split.labels, minlength=len(hits))
             prefix, total = "" if name == "test" else f"{name}_", len(split.labels)
-            scores[f"{prefix}top1"] = 100 * top1 / total
+            scores[f"{prefix}top1"] = 100 * float(hits.sum()) / total
             scores[f"{prefix}top5"] = 100 * top5 / total
+            recalls = 100 * hits[sizes > 0] / sizes[sizes > 0]
+            scores[f"{prefix}balanced_accuracy"] = round(float(recalls.mean()), 9)
             scores[f"{name}_loss"] = loss / total
             if costs:
                 scores["temperature"] = calibration.best_temperature(np.array(costs))
@@ -74,16 +80,17 @@ def create_evaluator(
 
 def _count(
     model: nn.Module, calibrate: bool, variables: Any, images: Array, labels: Array
-) -> Array:
-    """Sums hits, the loss and perhaps calibration's costs, leaving out padding."""
+) -> tuple[Array, Array]:
+    """Sums each class's hits, then top-5 hits, the loss and any calibration costs."""
     logits = jnp.asarray(model.apply(variables, images))
-    real, labels = labels != UNLABELED, jnp.maximum(labels, 0)
+    real, labels = labels != UNLABELED, jnp.maximum(labels, 0)  # Not padding.
     rank = losses.class_rank(logits, labels)
     loss = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
-    rows = jnp.stack([rank == 1, rank <= 5, loss])
+    rows = jnp.stack([rank <= 5, loss])
     if calibrate:
         rows = jnp.concatenate([rows, calibration.costs(logits, labels)])
-    return rows.sum(axis=1, where=real)
+    hits = jax.nn.one_hot(labels, logits.shape[-1]) * (real & (rank == 1))[:, None]
+    return hits.sum(axis=0), rows.sum(axis=1, where=real)
 
 
 def _shards(

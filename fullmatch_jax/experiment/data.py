@@ -19,6 +19,13 @@ class Data(NamedTuple):
 
     dataset: Dataset
     labeled_indices: np.ndarray
+    pool_indices: np.ndarray | None = None  # None is the whole training set.
+
+    @property
+    def pool(self) -> np.ndarray:
+        """The training images that serve as unlabeled ones."""
+        whole = np.arange(len(self.dataset.train.labels))
+        return whole if self.pool_indices is None else self.pool_indices
 
     @property
     def labels(self) -> np.ndarray:
@@ -41,6 +48,8 @@ def with_absolute_paths(config: Config) -> Config:
     name = config.model.removeprefix(PRETRAINED)
     if name != config.model and (local := files.absolute_path(name)).is_dir():
         paths["model"] = f"{PRETRAINED}{local}"
+    if (local := files.absolute_path(config["semco_vectors"])).exists():
+        paths["semco_vectors"] = str(local)
     dataset = sources.absolute_name(config.dataset, config.data_dir)
     return as_config(config, dataset=dataset, **paths)
 
@@ -52,11 +61,20 @@ def load_data(
     dataset = dataset or sources.load_dataset(
         config.dataset, config.data_dir, reading, config.reader_threads
     )
-    arguments = (dataset.train.labels, dataset.class_names, config.num_labels)
+    classes = dataset.train.labels, dataset.class_names
     if config.labeled_indices:
         path = files.absolute_path(config.labeled_indices)
-        return Data(dataset, subset.load_labeled(path, *arguments))
-    return Data(dataset, subset.choose_labeled(*arguments, config.seed))
+        labeled = subset.load_labeled(path, *classes, config.num_labels)
+    else:
+        labeled = subset.choose_labeled(
+            *classes, config.num_labels, config.seed, config.imbalance
+        )
+    if config.unlabeled_imbalance is None:
+        return Data(dataset, labeled)
+    pool = subset.choose_pool(
+        *classes, labeled, config.seed, config.unlabeled_imbalance
+    )
+    return Data(dataset, labeled, pool)
 
 
 def check_unchanged(

@@ -84,6 +84,15 @@ def window(task: Task, length: int = 32) -> Aligner:
     return Aligner(lambda: jnp.zeros((length, task.num_classes)), track)
 
 
+def within_batch(task: Task) -> Aligner:
+    """Aligns each batch's own mean with the labels' frequencies."""
+
+    def track(state: Any, evidence: Evidence) -> tuple[Array, Any, Any]:
+        return evidence.probabilities.mean(axis=0), task.label_frequencies, state
+
+    return Aligner(dict, track)
+
+
 def total_variation(first: Array, second: Array) -> Array:
     """Returns the mean total variation distance between rows of probabilities."""
     return jnp.abs(first - second).sum(axis=-1).mean() / 2

@@ -1,4 +1,4 @@
-"""What CoMatch and SimMatch have in common: an embedding, and neighbors in it."""
+"""An embedding of the features, and what CoMatch and SimMatch make of neighbors."""
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -16,10 +16,11 @@ class Embedding(nn.Module):
     """Maps features to `[batch, width]` vectors of unit length."""
 
     width: int
+    hidden_width: int | None = None  # None is that of the features.
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        x = nn.relu(nn.Dense(x.shape[-1])(x))
+        x = nn.relu(nn.Dense(self.hidden_width or x.shape[-1])(x))
         return unit_length(nn.Dense(self.width)(x))
 
 

@@ -1,10 +1,12 @@
 """FlexMatch (Zhang et al., 2021), and FullFlex: FlexMatch with ANL and EML."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from fullmatch_jax import losses
 from fullmatch_jax.methods import objectives
@@ -24,8 +26,12 @@ class Curriculum(NamedTuple):
     counts: Array  # [classes]: the table's histogram, so that no step reads it all.
 
 
-def create_rule(task: Task, threshold: float) -> Rule:
-    """Lower thresholds for the slower classes."""
+def create_rule(
+    task: Task,
+    threshold: float,
+    is_eligible: Callable[[Evidence], ArrayLike] = lambda _: True,
+) -> Rule:
+    """Lower thresholds for the slower classes. An image must be eligible too."""
 
     def init() -> Curriculum:
         return Curriculum(
@@ -38,9 +44,9 @@ def create_rule(task: Task, threshold: float) -> Rule:
         unused = task.num_images - state.counts.sum()
         progress = state.counts / jnp.maximum(state.counts.max(), unused)
         thresholds = curriculum_thresholds(progress, threshold)
-        labels = evidence.logits.argmax(axis=-1)
-        mask = losses.confidence_mask(evidence.logits, thresholds[labels])
-        confident = losses.confidence_mask(evidence.logits, threshold)
+        labels, eligible = evidence.logits.argmax(axis=-1), is_eligible(evidence)
+        mask = losses.confidence_mask(evidence.logits, thresholds[labels]) & eligible
+        confident = losses.confidence_mask(evidence.logits, threshold) & eligible
         verdict = Verdict(
             mask, evidence.logits, metrics={"threshold": thresholds.mean()}
         )

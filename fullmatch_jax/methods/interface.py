@@ -1,6 +1,6 @@
 """What a method is given and what it returns."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 import flax.linen as nn
@@ -23,7 +23,7 @@ class Options(Settings):
     )
     unlabeled_weight: float = setting(1.0, "Multiplies the whole unlabeled loss.")
     penalty_weight: float = setting(
-        1.0, "Multiplies the extra loss of FreeMatch, CoMatch, SimMatch or ReMixMatch."
+        1.0, "Multiplies a method's extra loss, such as CoMatch's contrast."
     )
     alignment: bool | None = setting(
         None, "Distribution alignment. None is the method's default."
@@ -48,13 +48,19 @@ class Options(Settings):
     eml_form: Literal["bce", "ce"] = setting(
         "bce", "EML as a binary or a categorical cross-entropy."
     )
+    logit_adjustment: bool = setting(
+        False, "For long tails: add the log of the labels' frequencies in their loss."
+    )
+    abc: bool = setting(
+        False, "For long tails: predict with an Auxiliary Balanced Classifier."
+    )
 
 
 class Task(NamedTuple):
     """What a method may know of a run before it starts."""
 
     num_classes: int
-    num_images: int  # In the training set, all of which serve as unlabeled ones.
+    num_images: int  # In the unlabeled pool, which has the labeled images too.
     labels: np.ndarray  # The class of each labeled image.
     num_steps: int
     batch_size: int  # Labeled images in a step,
@@ -65,6 +71,11 @@ class Task(NamedTuple):
     def label_frequencies(self) -> np.ndarray:
         """Each class's fraction of the labeled images."""
         return np.bincount(self.labels, minlength=self.num_classes) / len(self.labels)
+
+    @property
+    def label_prior(self) -> np.ndarray:
+        """Those fractions, with a class that has no label counted as having one."""
+        return np.maximum(self.label_frequencies, 1 / len(self.labels))
 
     def average(self, average: Any, value: Any) -> Any:
         """Updates an EMA, with the papers' decay of 0.999 or less in a short run."""
@@ -83,7 +94,7 @@ class Batch(NamedTuple):
     labeled: Array  # The weak view of the labeled images.
     labels: Array
     views: dict[str, Array]  # Each view that the method named.
-    indices: Array  # Where each unlabeled image stands in the training set.
+    indices: Array  # Where each unlabeled image stands in the pool.
     hidden_labels: Array  # Their true labels or -1; for metrics, never for a loss.
     subset_indices: Array  # Where each labeled image stands in the labeled subset.
 
@@ -106,6 +117,10 @@ class Forward(Protocol):
     def head(self) -> nn.Module:
         """The head with its current weights, for a method that calls its own."""
 
+    @property
+    def projector(self) -> nn.Module:
+        """The projector, likewise."""
+
     def __call__(
         self, images: Sequence[Array], no_gradient: Sequence[Array] = ()
     ) -> list[Output]:
@@ -124,6 +139,8 @@ class Method(NamedTuple):
         head: Maps the features to logits, in place of the linear head.
         predict: Maps `(state, output, head)` to the logits that are scored, predicted
             and exported, in place of the head's. They come from the EMA weights.
+        clip_norm: The gradients of the backbone, the head and the projector are each
+            clipped to this norm.
     """
 
     views: tuple[str, ...]
@@ -132,6 +149,7 @@ class Method(NamedTuple):
     projector: nn.Module | None = None
     head: nn.Module | None = None
     predict: Predict | None = None
+    clip_norm: float | None = None
 
 
 class Definition(NamedTuple):
@@ -142,8 +160,10 @@ class Definition(NamedTuple):
         options: The settings that it reads. Each becomes one of the config's, so start
             its name with the method's.
         needs_pixels: Whether it transforms images itself, and so cannot use features.
+        refuses: The switches that make no sense with it, each with the reason.
     """
 
     create: Callable[[Task, Any], Method]
     options: type[Options] = Options
     needs_pixels: bool = False
+    refuses: Mapping[str, str] = {}

@@ -4,13 +4,16 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array, lax
 
 from fullmatch_jax import losses
 from fullmatch_jax.methods import alignment
 from fullmatch_jax.methods.interface import (
+    SWITCHES,
     Batch,
     Definition,
     Forward,
@@ -55,7 +58,9 @@ class Terms:
             eml_form=options.eml_form,
         )
         total = out.consistency
-        if verdict.targets is not None:
+        if verdict.consistency:
+            total = verdict.consistency(strong)
+        elif verdict.targets is not None:
             costs = optax.softmax_cross_entropy(strong, verdict.targets)
             total = jnp.mean(verdict.weights * costs)
         metrics: Metrics = {"consistency": total, "k": out.k}
@@ -73,13 +78,15 @@ def _supervised(task: Task, options: Options) -> Method:
         forward: Forward, state: Any, batch: Batch, step: Array, key: Array
     ) -> Outcome:
         (labeled,) = forward([batch.labeled])
-        value = _labeled_loss(labeled.logits, batch.labels)
+        value = labeled_loss(adjust(labeled.logits, task, options), batch.labels)
         return value, state, {"supervised": value}
 
     return Method((), dict, loss)
 
 
-SUPERVISED = Definition(_supervised)
+SUPERVISED = Definition(
+    _supervised, refuses=dict.fromkeys(SWITCHES, "it uses no unlabeled images")
+)
 
 
 def apply_switches(
@@ -119,29 +126,49 @@ def from_rule(rule: Rule, task: Task, options: Options, **defaults: Any) -> Meth
     """
     rule, terms = apply_switches(rule, task, options, **defaults)
 
-    def loss(
-        forward: Forward, state: Any, batch: Batch, step: Array, key: Array
-    ) -> Outcome:
-        views = [batch.views[name] for name in rule.strong_views]
-        labeled, *strong, weak = forward(
-            [batch.labeled, *views], no_gradient=[batch.views["weak"]]
-        )
-        evidence = gather_evidence(weak, labeled, batch, step, key)
-        verdict, state = rule.select(state, evidence)
-        unlabeled, metrics = terms.loss(verdict, strong[0].logits)
-        if verdict.penalty:
-            penalty, own_metrics = verdict.penalty(strong)
-            unlabeled, metrics = unlabeled + penalty, metrics | own_metrics
-        if verdict.labeled_loss:
-            supervised = verdict.labeled_loss(labeled)
-        else:
-            supervised = _labeled_loss(labeled.logits, batch.labels)
-        metrics["supervised"] = supervised
-        metrics |= describe_verdict(verdict, metrics["k"], batch.hidden_labels)
-        return supervised + options.unlabeled_weight * unlabeled, state, metrics
+    def loss(*arguments: Any) -> Outcome:
+        return teach(rule, terms, task, *arguments)[1]
 
-    views = ("weak", *rule.strong_views)
+    views = ("weak", *rule.strong_views, *rule.labeled_views)
     return Method(views, rule.init, loss, rule.projector, rule.head, rule.predict)
+
+
+def teach(
+    rule: Rule,
+    terms: Terms,
+    task: Task,
+    forward: Forward,
+    state: Any,
+    batch: Batch,
+    step: Array,
+    key: Array,
+) -> tuple[Verdict, Outcome]:
+    """Is the loss of `from_rule`, with the verdict for a method that adds to it."""
+    views = [batch.views[name] for name in (*rule.labeled_views, *rule.strong_views)]
+    *outputs, weak = forward([batch.labeled, *views], [batch.views["weak"]])
+    count = 1 + len(rule.labeled_views)
+    labeled, strong = outputs[:count], outputs[count:]
+    evidence = gather_evidence(weak, labeled[0], batch, step, key)
+    verdict, state = rule.select(state, evidence._replace(forward=forward))
+
+    taught = [
+        terms.loss(verdict, output.logits) for output in strong[: rule.num_taught]
+    ]
+    unlabeled, metrics = jax.tree.map(lambda *each: sum(each) / len(each), *taught)
+    if verdict.penalty:
+        penalty, own_metrics = verdict.penalty(strong)
+        unlabeled, metrics = unlabeled + penalty, metrics | own_metrics
+
+    def cost(output: Output) -> Array:
+        logits = adjust(output.logits, task, terms.options)
+        if verdict.labeled_loss:
+            return verdict.labeled_loss(output._replace(logits=logits))
+        return labeled_loss(logits, batch.labels)
+
+    metrics["supervised"] = supervised = sum(map(cost, labeled)) / count
+    metrics |= describe_verdict(verdict, metrics["k"], batch.hidden_labels)
+    total = supervised + terms.options.unlabeled_weight * unlabeled
+    return verdict, (total, state, metrics)
 
 
 def gather_evidence(
@@ -182,5 +209,11 @@ def describe_verdict(verdict: Verdict, k: Any, truth: Array) -> Metrics:
     }
 
 
-def _labeled_loss(logits: Array, labels: Array) -> Array:
+def adjust(logits: Array, task: Task, options: Options) -> Array:
+    """Applies any logit adjustment (Menon et al., 2021) to labeled images' logits."""
+    return logits + np.log(task.label_prior) if options.logit_adjustment else logits
+
+
+def labeled_loss(logits: Array, labels: Array) -> Array:
+    """Returns the mean cross-entropy."""
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()

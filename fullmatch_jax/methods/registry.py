@@ -6,16 +6,25 @@ from typing import TYPE_CHECKING
 from fullmatch_jax.errors import InputError
 from fullmatch_jax.methods import (
     adamatch,
+    alphamatch,
+    balanced_classifier,
     comatch,
+    cr,
     dash,
     fixmatch,
     flexmatch,
     freematch,
+    npmatch,
     objectives,
+    regmixmatch,
     remixmatch,
+    semco,
+    shrinkmatch,
     simmatch,
+    simpro,
     softmatch,
     uda,
+    ups,
 )
 from fullmatch_jax.methods.interface import SWITCHES, Method, Options, Task
 from fullmatch_jax.methods.rules import Rule
@@ -35,6 +44,14 @@ METHODS = {
     "softmatch": softmatch.SOFTMATCH,
     "fullsoft": softmatch.FULLSOFT,
     "adamatch": adamatch.ADAMATCH,
+    "ups": ups.UPS,
+    "npmatch": npmatch.NPMATCH,
+    "semco": semco.SEMCO,
+    "alphamatch": alphamatch.ALPHAMATCH,
+    "cr": cr.CR,
+    "shrinkmatch": shrinkmatch.SHRINKMATCH,
+    "regmixmatch": regmixmatch.REGMIXMATCH,
+    "simpro": simpro.SIMPRO,
 }
 
 # A user's own: a rule, which takes the switches, or a whole method.
@@ -52,14 +69,20 @@ else:
 
 def create_method(name: str | OwnMethod, task: Task, options: Options) -> Method:
     """Builds a method by name, or from a user's function."""
+    method = _create_alone(name, task, options)
+    return balanced_classifier.add_to(method, task, options) if options.abc else method
+
+
+def _create_alone(name: str | OwnMethod, task: Task, options: Options) -> Method:
     if isinstance(name, str):
         if name not in METHODS:
             raise InputError("The run has a method of its own. Pass it from Python.")
         return METHODS[name].create(task, options)
     if isinstance(own := name(task), Rule):
         return objectives.from_rule(own, task, options)
-    if any(options[switch] for switch in SWITCHES):
-        raise InputError(
-            "alignment, anl and eml can be added to a Rule, but not to a whole Method."
-        )
+    for switch in (*SWITCHES, "logit_adjustment"):
+        if options[switch]:
+            raise InputError(
+                f"{switch} can be added to a Rule, but not to a whole Method."
+            )
     return own

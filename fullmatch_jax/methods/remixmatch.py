@@ -76,8 +76,9 @@ def _create(task: Task, options: Options) -> Method:
         turned = lax.select_n(turns, *(jnp.rot90(strong, n, (1, 2)) for n in range(4)))
         mixed, unmixed, rotated = forward([images, strong, turned])
 
-        costs = optax.softmax_cross_entropy(mixed.logits, targets)
-        supervised, mixup = costs[:count].mean(), costs[count:].mean()
+        adjusted = objectives.adjust(mixed.logits[:count], task, options)
+        supervised = optax.softmax_cross_entropy(adjusted, targets[:count]).mean()
+        mixup = optax.softmax_cross_entropy(mixed.logits, targets)[count:].mean()
         rotation = optax.softmax_cross_entropy_with_integer_labels(
             rotated.projection, draws.turns
         ).mean()

@@ -16,16 +16,17 @@ Penalty = Callable[[Sequence[Output]], tuple[Array, Metrics]]
 
 
 class Evidence(NamedTuple):
-    """What a rule decides on. None of it has a gradient."""
+    """What a rule decides on. None of its arrays has a gradient."""
 
     logits: Array  # [batch, classes]: the weak view's, after any alignment.
     weak: Output  # The weak view's, as the network gave them.
     labeled: Output
     labels: Array
-    indices: Array  # Where each unlabeled image stands in the training set.
+    indices: Array  # Where each unlabeled image stands in the pool.
     subset_indices: Array  # Where each labeled image stands in the labeled subset.
     step: Array
     key: Any = None  # A random key, new at each step.
+    forward: Any = None  # The step's `Forward`, for its `head` and its `projector`.
 
     @property
     def probabilities(self) -> Array:
@@ -43,6 +44,8 @@ class Verdict(NamedTuple):
     # Maps the labeled images' output to their loss. None is the cross-entropy.
     labeled_loss: Callable[[Output], Array] | None = None
     strong_offset: Array | None = None  # [classes]: added to the strong view's logits.
+    # Maps the strong view's logits to a loss, in place of the weighted cross-entropy.
+    consistency: Callable[[Array], Array] | None = None
 
 
 class Rule(NamedTuple):
@@ -51,10 +54,12 @@ class Rule(NamedTuple):
     Attributes:
         init: Returns its first state.
         select: Maps `(state, evidence)` to `(verdict, next state)`.
-        strong_views: Those that its penalty reads. The first gets the targets.
+        strong_views: Those that its penalty reads.
         projector: See `Method`.
         head: See `Method`.
         predict: See `Method`.
+        num_taught: How many of those views, from the first, get the targets.
+        labeled_views: Any over which the labeled loss is averaged, beside the weak one.
     """
 
     init: Callable[[], Any]
@@ -63,6 +68,15 @@ class Rule(NamedTuple):
     projector: nn.Module | None = None
     head: nn.Module | None = None
     predict: Predict | None = None
+    num_taught: int = 1
+    labeled_views: tuple[str, ...] = ()
+
+
+def mean_where(values: Array, mask: Array) -> Array:
+    """Averages the rows that a `[batch]` mask chooses, or gives 0 if there is none."""
+    return jnp.tensordot(mask.astype(values.dtype), values, 1) / jnp.maximum(
+        mask.sum(), 1
+    )
 
 
 def last_writes(indices: Array, values: Array, nowhere: int) -> tuple[Array, Array]:

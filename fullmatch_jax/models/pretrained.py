@@ -16,12 +16,12 @@ from etils import epath
 
 from fullmatch_jax import files
 from fullmatch_jax.errors import InputError
-from fullmatch_jax.models import registry
+from fullmatch_jax.models import hub, registry
 from fullmatch_jax.models.family import PretrainedArchitecture
 
 _CONFIG, _PREPROCESSOR = "config.json", "preprocessor_config.json"
 WEIGHTS, _TOKENIZER = "model.safetensors", "spiece.model"
-_FILES = [_CONFIG, _PREPROCESSOR, WEIGHTS, _TOKENIZER]
+_FILES = (_CONFIG, _PREPROCESSOR, WEIGHTS, _TOKENIZER)
 # Of weights, by `_identity`: a refit has no time to hash them again.
 _hashes: dict[Any, Any] = {}
 
@@ -116,9 +116,7 @@ def _explaining_damage(path: epath.Path) -> Iterator[None]:
 
 def find(name: str, always_normalize: bool = False) -> Pretrained:
     """Opens a local folder, or else a model of the Hugging Face hub."""
-    folder = files.absolute_path(name)
-    if not folder.is_dir():
-        folder = _download(name)
+    folder = hub.find_folder(name, _FILES, "The backbone")
     if not (folder / WEIGHTS).is_file():
         raise InputError(f"The backbone {name} has no {WEIGHTS}.")
     try:
@@ -132,21 +130,4 @@ def find(name: str, always_normalize: bool = False) -> Pretrained:
         raise InputError(
             f"Cannot use the backbone {name}, by its {_CONFIG}: {error}. It must be "
             f"{registry.HUB_NAMES}."
-        ) from error
-
-
-@functools.cache
-def _download(name: str) -> epath.Path:
-    import huggingface_hub  # Slow to import, and needed only here.
-
-    try:
-        return epath.Path(
-            huggingface_hub.snapshot_download(name, allow_patterns=_FILES)
-        )
-    except Exception as error:  # The hub's client raises its HTTP library's too.
-        reason = str(error).strip().splitlines()[0]
-        raise InputError(
-            f"The backbone {name} is no folder, and the Hugging Face hub did not "
-            f"supply it ({reason}). Check the name. A gated or private model needs "
-            "its terms accepted, and a token in HF_TOKEN."
         ) from error

@@ -38,7 +38,7 @@ class Record:
         config: With `minutes`, its `num_steps` is the number that was measured to fit.
         class_names: In the order of the logits.
         num_channels: Of the network's input.
-        num_images: In the training set.
+        num_images: In the unlabeled pool.
         fingerprints: A hash of each thing that a resumed run must find unchanged.
         reading: How the run reads files.
         method_predicts: Whether predictions need the method, for its head or its rule.

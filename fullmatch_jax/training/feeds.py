@@ -116,8 +116,8 @@ def _streaming_feed(
 
 
 def _pool(config: Config, inputs: Inputs, labeled: np.ndarray) -> Pool:
-    labels = inputs.dataset.train.labels
-    return Pool(np.int32(config.seed), labels, labeled.astype(np.int32))
+    subsets = jax.tree.map(np.int32, (labeled, inputs.pool_indices))
+    return Pool(np.int32(config.seed), inputs.dataset.train.labels, *subsets)
 
 
 def _prefetch(batches: Iterator[Any]) -> Iterator[Any]:

@@ -5,6 +5,7 @@ import math
 from typing import NamedTuple
 
 import jax
+import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
@@ -35,6 +36,7 @@ class Inputs(NamedTuple):
         resident: All training examples on the devices, as `[count, prod(shape)]`, or
             None if they are streamed.
         loops_on_device: Whether one dispatch runs many steps.
+        pool_indices: The examples that serve as unlabeled ones. None is all.
     """
 
     mesh: Mesh
@@ -43,6 +45,7 @@ class Inputs(NamedTuple):
     views: Views
     resident: Array | None
     loops_on_device: bool
+    pool_indices: np.ndarray | None = None
 
 
 def prepare_inputs(experiment: Experiment) -> Inputs:
@@ -51,8 +54,10 @@ def prepare_inputs(experiment: Experiment) -> Inputs:
     mesh = mesh_for(config)
     if encoder := experiment.network.encoder(mesh):
         num_strong = config.cached_views if experiment.method.views else 0
-        return _features(encoder, dataset, num_strong, config.seed)
-    return _pixels(config, dataset, mesh)
+        inputs = _features(encoder, dataset, num_strong, config.seed)
+    else:
+        inputs = _pixels(config, dataset, mesh)
+    return inputs._replace(pool_indices=experiment.data.pool_indices)
 
 
 def is_resident(config: Config, dataset: Dataset) -> bool:

@@ -42,7 +42,7 @@ def run_loop(
     statistics are recomputed before each evaluation and each save.
     """
     step, count, pending = int(state.step), 1, []
-    intervals = (config.log_every, config.eval_every, config.checkpoint_every)
+    intervals = log_every, eval_every, checkpoint_every = config.intervals
 
     with signals.deferred() as received, _progress_bar(step, config.num_steps) as bar:
         logged_step, logged_time = step, time.perf_counter()
@@ -62,10 +62,10 @@ def run_loop(
 
             last = step == config.num_steps
             stop_signal = 0 if last else stop_signal
-            saves = last or bool(stop_signal) or step % config.checkpoint_every == 0
-            evaluates = last or step % config.eval_every == 0
+            saves = last or bool(stop_signal) or step % checkpoint_every == 0
+            evaluates = last or step % eval_every == 0
             # With a line at each checkpoint, a resume loses no half-filled average.
-            if saves or evaluates or step % config.log_every == 0:
+            if saves or evaluates or step % log_every == 0:
                 values = metrics.summarize(pending)
                 values["steps_per_second"] = (step - logged_step) / (now - logged_time)
                 logged_step, logged_time, pending = step, now, []

@@ -110,7 +110,7 @@ def open_experiment(
         config,
         class_names,
         data.dataset.num_channels,
-        len(data.dataset.train.labels),
+        len(data.pool),
         fingerprints,
         reading,
         method_predicts=bool(method.head or method.predict),
@@ -149,5 +149,5 @@ def _complete(config: Config, stored: records.Record | None) -> Config:
 def _create_method(
     config: Config, data: Data, own_method: methods.OwnMethod | None
 ) -> methods.Method:
-    names, count = data.dataset.class_names, len(data.dataset.train.labels)
+    names, count = data.dataset.class_names, len(data.pool)
     return create_method(config, names, data.labels, count, own_method)

@@ -84,6 +84,8 @@ class Learner:
         (loss, (statistics, method_state, metrics)), gradients = jax.value_and_grad(
             self._loss, has_aux=True
         )(state.params, state, batch)
+        if self.method.clip_norm:
+            gradients = clip_each_part(gradients, self.method.clip_norm)
         updates, optimizer_state = self.optimizer.update(
             gradients, state.optimizer_state, state.params
         )
@@ -130,6 +132,11 @@ class _Forward:
     def head(self) -> nn.Module:
         return self.learner.model.head.bind({"params": self.params["head"]})
 
+    @property
+    def projector(self) -> nn.Module:
+        assert self.learner.model.projector
+        return self.learner.model.projector.bind({"params": self.params["projector"]})
+
     def __call__(
         self, images: Sequence[Array], no_gradient: Sequence[Array] = ()
     ) -> list[Output]:
@@ -157,6 +164,12 @@ class _Forward:
         return [
             jax.tree.unflatten(structure, each) for each in zip(*parts, strict=True)
         ]
+
+
+def clip_each_part(gradients: dict[str, Any], norm: float) -> dict[str, Any]:
+    """Clips the gradients of the backbone, the head and the projector separately."""
+    clip = optax.clip_by_global_norm(norm)
+    return {part: clip.update(x, clip.init(x))[0] for part, x in gradients.items()}
 
 
 def update_ema(average: Any, value: Any, decay: float, step: Array) -> Any:

@@ -87,6 +87,9 @@ def train(
             "little. Train longer, or lower the threshold."
         )
     if "top1" in result:
+        # The log of a run that ended under an earlier release has none.
+        if "balanced_accuracy" in result:
+            _say(f"Balanced accuracy: {result['balanced_accuracy']:.2f}%")
         _say(f"Top-1 accuracy after {result['step']} steps: {result['top1']:.2f}%")
     return result
 
@@ -214,11 +217,11 @@ def _create_recomputation(
     # A pretrained model's statistics are frozen.
     if config.statistics == "running" or network.source:
         return lambda state: state
-    rows = experiment.data.labeled_indices
+    data = experiment.data
     return batch_stats.create_recomputation(
         network.whole(inputs.mesh),
         train.images,
-        np.arange(len(train.labels)) if experiment.method.views else rows,
+        data.pool if experiment.method.views else data.labeled_indices,
         network.image_shape,
         config.batch_size,
         inputs.mesh,
