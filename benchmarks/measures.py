@@ -105,7 +105,8 @@ def overheads(config, steps, **settings):
     step, save = statistics.median(times["fullmatch"]), statistics.median(saves)
     extra = 100 * (np.divide(times["fullmatch"], times["fixmatch"]) - 1)
     # A background save is counted whole, since it takes a CPU's cores from the step.
-    bookkeeping = line / config.log_every + save / config.checkpoint_every
+    log_every, _, checkpoint_every = config.intervals
+    bookkeeping = line / log_every + save / checkpoint_every
     return {
         "step_seconds": step,
         "fullmatch_over_fixmatch_percent": np.median(extra),

@@ -2,9 +2,11 @@
 
 import argparse
 import sys
+import urllib.parse
+from pathlib import Path
 from typing import Any
 
-from fullmatch_jax import config, sweeping
+from fullmatch_jax import config, files, outputs, sweeping
 from fullmatch_jax.errors import InputError
 
 
@@ -13,7 +15,7 @@ def add_parser(commands: Any) -> None:
         "sweep",
         help="run a grid of settings and seeds, and print its table",
         description="Trains each run that is not finished, and prints the mean and the "
-        "deviation over seeds. Running the same command again resumes.",
+        "deviation over seeds, and paired differences. Running the same command again resumes.",
         epilog="--config.KEY=VALUE changes a setting in every run, and `fullmatch "
         "train --help` lists them.",
     )
@@ -49,6 +51,21 @@ def add_parser(commands: Any) -> None:
         default="text",
         help="of the table (default: %(default)s)",
     )
+    add(
+        "--baseline",
+        metavar="ROW",
+        help="for the paired differences (default: the sweep's, or the first row)",
+    )
+    add(
+        "--score",
+        metavar="METRIC",
+        help="any in the logs, such as balanced_accuracy or k (default: the sweep's, or top1)",
+    )
+    add(
+        "--figures",
+        metavar="DIR",
+        help="also save each column's charts there, as PDF files",
+    )
     only = parser.add_mutually_exclusive_group().add_argument
     only("--dry_run", action="store_true", help="list the runs with their numbers")
     only("--task", metavar="I", type=int, help="train just that run, for a job array")
@@ -68,7 +85,16 @@ def run(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
     else:
         sweep = sweeping.load_sweep(options.sweep)
     sweep = sweep._replace(seeds=options.seeds or sweep.seeds)
+    if options.score:
+        cells = [
+            x
+            if x.score == options.score
+            else x._replace(score=options.score, paper=None)
+            for x in sweep.cells
+        ]
+        sweep = sweep._replace(cells=cells)
     plan = sweep.plan(options.workdir, options.config, **overrides)
+    baseline = sweeping.find_baseline(plan, options.baseline or sweep.baseline)
     runs = sweeping.runs_of(plan)
     if options.dry_run:
         print(sweeping.list_runs(plan), end="")
@@ -79,8 +105,33 @@ def run(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
         runs = [runs[options.task]]
     failed = [] if options.table_only else sweeping.run_all(runs)
     if options.task is None:
-        print(sweeping.tabulate(plan, options.format), end="")
+        print(sweeping.tabulate(plan, options.format, baseline), end="")
+        if options.score:
+            _check_logged(options.score, [x for run in runs for x in run.history()])
+        if options.figures:
+            _save_figures(plan, files.local_path(options.figures))
     if failed:
         sys.exit(
             f"error: These runs failed: {', '.join(x.folder.name for x in failed)}"
         )
+
+
+def _check_logged(score: str, lines: list[dict[str, Any]]) -> None:
+    logged = sorted({name for line in lines for name in line})
+    if logged and score not in logged:
+        raise InputError(f"No run logged {score!r}. They have: {', '.join(logged)}.")
+
+
+def _save_figures(plan: sweeping.Plan, folder: Path) -> None:
+    from fullmatch_jax.reporting import charts  # Matplotlib is slow to import.
+
+    for column, score in {cell.column: cell.score for cell, _ in plan}.items():
+        groups = {
+            cell.row: [run.history() for run in runs]
+            for cell, runs in plan
+            if cell.column == column
+        }
+        for name, figure in charts.draw_bands(groups, score):
+            stem = f"{column}-{name}" if column else name
+            path = folder / f"{urllib.parse.quote(stem, safe=' =')}.pdf"
+            outputs.write(path, charts.render(figure, "pdf"))

@@ -16,6 +16,7 @@ Lines = Sequence[Mapping[str, Any]]  # A run's metrics.jsonl.
 # Each chart's metric, its title, and the factor that gives its unit.
 _CURVES = (
     ("top1", "Test accuracy (%)", 1),
+    ("balanced_accuracy", "Balanced test accuracy (%)", 1),
     ("val_top1", "Validation accuracy (%)", 1),
     ("loss", "Loss", 1),
     ("accepted", "Images with a pseudo-label (%)", 100),
@@ -39,6 +40,56 @@ def draw(
         ("entropy", _entropy(list(runs), entropies)),
     ]
     return ((name, _finish(axes)) for name, axes in charts if axes.lines)
+
+
+def draw_bands(
+    groups: Mapping[str, Sequence[Lines]], score: str
+) -> Iterator[tuple[str, Figure]]:
+    """Is like `draw`, for the mean of each group's runs and their sample deviation.
+
+    Each metric is drawn by steps, and `score` by time too.
+    """
+    curves = {score: (score, 1)} | {name: (title, x) for name, title, x in _CURVES}
+    charts = [(metric, metric, "Step", _steps) for metric in curves]
+    charts.append((f"{score}_by_time", score, "Minutes, without start-up", _minutes))
+    for name, metric, x_label, find_x in charts:
+        title, factor = curves[metric]
+        axes = _blank(title, x_label)
+        for i, (label, runs) in enumerate(groups.items()):
+            points = [_points(lines, find_x(lines), metric, factor) for lines in runs]
+            if points := [x for x in points if x.size]:
+                _band(axes, points, label=label, **_style(i))
+        if axes.lines:
+            yield name, _finish(axes)
+
+
+def _steps(lines: Lines) -> np.ndarray:
+    return np.array([line["step"] for line in lines])
+
+
+def _minutes(lines: Lines) -> np.ndarray:
+    # A line that was written again after a kill has no speed.
+    speeds = [line.get("steps_per_second", np.inf) for line in lines]
+    return np.cumsum(np.diff(_steps(lines), prepend=0) / speeds) / 60
+
+
+def _points(lines: Lines, xs: np.ndarray, metric: str, factor: float) -> np.ndarray:
+    """Returns `[2, count]`: the step or time and the metric, where a line has it."""
+    pairs = zip(xs, lines, strict=True)
+    return np.transpose([(x, factor * y[metric]) for x, y in pairs if metric in y])
+
+
+def _band(axes: Axes, runs: Sequence[np.ndarray], **style: Any) -> None:
+    # Runs may differ in length, so they are compared at equal fractions of it.
+    fractions = runs[0][0] / runs[0][0, -1]
+    values = np.array([np.interp(fractions * xs[-1], xs, ys) for xs, ys in runs])
+    xs, mean = fractions * np.mean([xs[-1] for xs, _ in runs]), values.mean(axis=0)
+    axes.plot(xs, mean, marker="o" if len(xs) < 12 else "", markersize=3, **style)
+    if len(runs) > 1:
+        spread = values.std(axis=0, ddof=1)
+        axes.fill_between(
+            xs, mean - spread, mean + spread, color=style["color"], alpha=0.15, lw=0
+        )
 
 
 def _curve(runs: Mapping[str, Lines], metric: str, title: Any, factor: Any) -> Axes:

@@ -20,7 +20,7 @@ from fullmatch_jax.config import (
 )
 from fullmatch_jax.errors import InputError
 from fullmatch_jax.experiment.data import with_absolute_paths
-from fullmatch_jax.runs import layout, records
+from fullmatch_jax.runs import layout, logs, records
 
 # A resume may change these, but in a sweep they tell runs apart.
 _DISTINCT = ("dataset", "labeled_indices", "statistics")
@@ -51,15 +51,26 @@ class Run(NamedTuple):
     def is_finished(self) -> bool:
         return layout.is_finished(self.folder)
 
+    def history(self) -> list[dict[str, Any]]:
+        """Returns its logged lines, or none until it is finished."""
+        return logs.read_lines(self.folder) if self.is_finished else []
+
 
 Plan = list[tuple[Cell, list[Run]]]
 
 
 class Sweep(NamedTuple):
-    """The cells of a table, each run with every seed."""
+    """The cells of a table, each run with every seed.
+
+    Attributes:
+        cells: In the table's order.
+        seeds: A seed fixes the labels too, so runs that share one are a pair.
+        baseline: The row from which paired differences are taken. None is the first.
+    """
 
     cells: Sequence[Cell]
     seeds: Sequence[int] = (0, 1, 2)
+    baseline: str | None = None
 
     def plan(
         self, workdir: files.PathLike, config: str | None = None, **overrides: Any

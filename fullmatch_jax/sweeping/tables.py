@@ -4,15 +4,18 @@ import re
 import statistics
 from typing import Literal
 
+import scipy.special
 import tabulate as tables
 
 from fullmatch_jax.data.photos import spreadsheet
-from fullmatch_jax.runs import logs
+from fullmatch_jax.errors import InputError
 from fullmatch_jax.sweeping.plan import Cell, Plan, Run, runs_of
 
 Format = Literal["text", "markdown", "csv", "latex"]
 
 _LAST, _BEST, _PAPER = "Last step", "Best on test", "The paper's"
+# The scores whose largest value papers report.
+_ACCURACIES = ("top1", "top5", "balanced_accuracy")
 _LATEX = {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -22,14 +25,24 @@ _LATEX |= {x: f"\\{x}" for x in "&%$#_{}"} | {x: f"${x}$" for x in "<>|"}
 _LATEX |= {"±": r"$\pm$", "[": "{[}", "*": "{*}"}
 
 
-def tabulate(plan: Plan, format: Format = "text") -> str:
-    """Shows the mean and the sample deviation over each cell's finished seeds."""
+def tabulate(plan: Plan, format: Format = "text", baseline: str | None = None) -> str:
+    """Shows the mean and the sample deviation over each cell's finished seeds.
+
+    Beside them is the mean difference from the row `baseline`, or else from the first,
+    seed by seed at the last step, with its 95% interval.
+    """
+    baseline = find_baseline(plan, baseline)
+    differences = _paired_differences(plan, baseline)
     if format == "csv":
-        return _csv(plan)
+        return _csv(plan, differences)
     entries = {}
-    for cell, runs in plan:
+    for (cell, runs), paired in zip(plan, differences, strict=True):
         for name, values in _scores(cell, runs).items():
-            entries[cell.row, name, cell.column] = _summarize(values, len(runs))
+            if name == _LAST or cell.score.endswith(_ACCURACIES):
+                entries[cell.row, name, cell.column] = _summarize(values, len(runs))
+        if paired:
+            text = _describe_difference(paired, len(runs))
+            entries[cell.row, f"Against {baseline}", cell.column] = text
         if cell.paper:
             entries[cell.row, _PAPER, cell.column] = f"{cell.paper:.2f}"
     rows, kinds, columns = (list(dict.fromkeys(x)) for x in zip(*entries, strict=True))
@@ -46,6 +59,16 @@ def tabulate(plan: Plan, format: Format = "text") -> str:
                 cells = [entries.get((row, kind, x), "") for x in columns]
                 table += [[row if i == 0 else "", kind, *cells]] if any(cells) else []
     return _lay_out(table, format)
+
+
+def find_baseline(plan: Plan, name: str | None) -> str:
+    """Returns the row `name`, or else the first."""
+    rows = list(dict.fromkeys(cell.row for cell, _ in plan))
+    if name is not None and name not in rows:
+        raise InputError(
+            f"The baseline {name!r} is none of the rows: {', '.join(rows)}."
+        )
+    return rows[0] if name is None else name
 
 
 def list_runs(plan: Plan) -> str:
@@ -68,39 +91,71 @@ def list_runs(plan: Plan) -> str:
     return _lay_out(table, "text")
 
 
-def _scores(cell: Cell, runs: list[Run]) -> dict[str, list[float]]:
-    histories = [
-        [line[cell.score] for line in logs.read_lines(run.folder) if cell.score in line]
+def _curves(cell: Cell, runs: list[Run]) -> dict[int, list[float]]:
+    """Returns the score at each evaluation, for each seed that is finished."""
+    curves = {
+        run.config.seed: [x[cell.score] for x in run.history() if cell.score in x]
         for run in runs
-        if run.is_finished
-    ]
-    return {
-        _LAST: [x[-1] for x in histories if x],
-        _BEST: [max(x) for x in histories if x],
     }
+    return {seed: curve for seed, curve in curves.items() if curve}
+
+
+def _scores(cell: Cell, runs: list[Run]) -> dict[str, list[float]]:
+    curves = _curves(cell, runs).values()
+    return {_LAST: [x[-1] for x in curves], _BEST: [max(x) for x in curves]}
+
+
+def _paired_differences(plan: Plan, baseline: str) -> list[list[float]]:
+    """Returns each cell's, for the seeds that it shares with its column's baseline."""
+    bases = {x.column: _curves(x, runs) for x, runs in plan if x.row == baseline}
+
+    def differences(cell: Cell, runs: list[Run]) -> list[float]:
+        base = {} if cell.row == baseline else bases.get(cell.column, {})
+        own = _curves(cell, runs)
+        return [own[seed][-1] - base[seed][-1] for seed in own if seed in base]
+
+    return [differences(cell, runs) for cell, runs in plan]
+
+
+def _interval(values: list[float]) -> list[float]:
+    """Returns Student's 95% interval for the mean, or nothing for under two values."""
+    if (count := len(values)) < 2:
+        return []
+    error = statistics.stdev(values) / count**0.5
+    half = float(scipy.special.stdtrit(count - 1, 0.975)) * error
+    return [statistics.mean(values) - half, statistics.mean(values) + half]
 
 
 def _summarize(values: list[float], num_seeds: int) -> str:
     if not values:
         return "-"
     deviation = f" ± {statistics.stdev(values):.2f}" if len(values) > 1 else ""
-    missing = (
-        f" ({len(values)} of {num_seeds} seeds)" if len(values) < num_seeds else ""
-    )
-    return f"{statistics.mean(values):.2f}{deviation}{missing}"
+    return f"{statistics.mean(values):.2f}{deviation}{_missing(values, num_seeds)}"
 
 
-def _csv(plan: Plan) -> str:
+def _describe_difference(values: list[float], num_seeds: int) -> str:
+    ends = " ({:+.2f} to {:+.2f})".format(*_interval(values)) if values[1:] else ""
+    return f"{statistics.mean(values):+.2f}{ends}{_missing(values, num_seeds)}"
+
+
+def _missing(values: list[float], num_seeds: int) -> str:
+    return f" ({len(values)} of {num_seeds} seeds)" if len(values) < num_seeds else ""
+
+
+def _csv(plan: Plan, differences: list[list[float]]) -> str:
     header = "row,column,score,seeds,last_mean,last_deviation,"
-    header += "best_on_test_mean,best_on_test_deviation,paper\n"
+    header += "best_on_test_mean,best_on_test_deviation,paper,"
+    header += "pairs,difference,difference_low,difference_high\n"
     rows = []
-    for cell, runs in plan:
+    for (cell, runs), paired in zip(plan, differences, strict=True):
         scores = _scores(cell, runs)
         row: list[object] = [cell.row, cell.column, cell.score, len(scores[_LAST])]
         for x in scores.values():
             row.append(round(statistics.mean(x), 4) if x else "")
             row.append(round(statistics.stdev(x), 4) if x[1:] else "")
-        rows.append([*row, cell.paper or ""])
+        row += [cell.paper or "", len(paired)]
+        row.append(round(statistics.mean(paired), 4) if paired else "")
+        rows.append(row + ([round(x, 4) for x in _interval(paired)] or ["", ""]))
     return header + spreadsheet.format_rows(rows)
 
 
