@@ -15,7 +15,8 @@ def add_parser(commands: Any) -> None:
         "sweep",
         help="run a grid of settings and seeds, and print its table",
         description="Trains each run that is not finished, and prints the mean and the "
-        "deviation over seeds, and paired differences. Running the same command again resumes.",
+        "deviation over seeds, and paired differences. Running the same command again "
+        "resumes.",
         epilog="--config.KEY=VALUE changes a setting in every run, and `fullmatch "
         "train --help` lists them.",
     )
@@ -59,7 +60,7 @@ def add_parser(commands: Any) -> None:
     add(
         "--score",
         metavar="METRIC",
-        help="any in the logs, such as balanced_accuracy or k (default: the sweep's, or top1)",
+        help="any that the runs log (default: the sweep's, or top1)",
     )
     add(
         "--figures",

@@ -27,8 +27,14 @@ DEFAULT_MODEL = f"{PRETRAINED}{BACKBONES['siglip']}"
 CPU_IMAGE_SIZE = 160  # Where the default backbone costs half of what it does at 224.
 FOLDS = {"head": 5, "finetune": 2, "scratch": 2}
 
-_SET_BY_ARGUMENTS = ("dataset", "data_dir", "num_labels", "labeled_indices")
-_SET_BY_ARGUMENTS += ("imbalance", "unlabeled_imbalance")
+_SET_BY_ARGUMENTS = (
+    "dataset",
+    "data_dir",
+    "num_labels",
+    "labeled_indices",
+    "imbalance",
+    "unlabeled_imbalance",
+)
 # What a head that is solved for reads. Any other setting asks for one that is trained.
 _NOT_OF_TRAINING = {"method", "model", "image_size", "precision", "seed"}
 _NOT_OF_TRAINING |= {name for name, x in SETTINGS.items() if x.may_change}

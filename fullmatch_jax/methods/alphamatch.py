@@ -27,6 +27,9 @@ class AlphaMatchOptions(Options):
     alphamatch_beta: float = setting(
         0.5, "The strong view's weight in AlphaMatch.", low=0.001, high=0.999
     )
+    alphamatch_temperature: float = setting(
+        0.5, "Sharpens the weak view in AlphaMatch's target. 1 is none.", low=0.01
+    )
 
 
 def closest_target(weak: Array, strong: Array, alpha: float, beta: float) -> Array:
@@ -68,7 +71,9 @@ def _create(task: Task, options: AlphaMatchOptions) -> Method:
         verdict, state = rule.select(
             state, objectives.gather_evidence(weak, labeled, batch, step, key)
         )
-        target = closest_target(verdict.logits, strong.logits, alpha, beta)
+        # Unless it is sharpened, the two views can agree by both being unsure.
+        sharpened = verdict.logits / options.alphamatch_temperature
+        target = closest_target(sharpened, strong.logits, alpha, beta)
         from_weak = divergence(target, weak.logits, alpha).mean()
 
         def consistency(logits: Array) -> Array:

@@ -73,7 +73,8 @@ def resize_mix(images: Array, donors: Array, box: Box) -> tuple[Array, Array]:
         nearest = (places - start) * crop // jnp.maximum(stop - start, 1)
         donors = donors.take((size - crop) // 2 + nearest, axis, mode="clip")
         inside.append((start <= places) & (places < stop))
-    mask = jnp.outer(*inside)
+    rows, columns = inside
+    mask = rows[:, None] & columns
     return jnp.where(mask[..., None], donors, images), mask.mean()
 
 

@@ -118,9 +118,8 @@ def _paired_differences(plan: Plan, baseline: str) -> list[list[float]]:
 
 
 def _interval(values: list[float]) -> list[float]:
-    """Returns Student's 95% interval for the mean, or nothing for under two values."""
-    if (count := len(values)) < 2:
-        return []
+    """Returns Student's 95% interval for the mean of two or more values."""
+    count = len(values)
     error = statistics.stdev(values) / count**0.5
     half = float(scipy.special.stdtrit(count - 1, 0.975)) * error
     return [statistics.mean(values) - half, statistics.mean(values) + half]
@@ -155,7 +154,8 @@ def _csv(plan: Plan, differences: list[list[float]]) -> str:
             row.append(round(statistics.stdev(x), 4) if x[1:] else "")
         row += [cell.paper or "", len(paired)]
         row.append(round(statistics.mean(paired), 4) if paired else "")
-        rows.append(row + ([round(x, 4) for x in _interval(paired)] or ["", ""]))
+        row += [round(x, 4) for x in _interval(paired)] if paired[1:] else ["", ""]
+        rows.append(row)
     return header + spreadsheet.format_rows(rows)
 
 

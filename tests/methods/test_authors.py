@@ -77,7 +77,7 @@ def use_choices(x, monkeypatch):
 
 
 def run(settings, task, monkeypatch):
-    """Takes steps whose weights never change. Returns them, and what each step found."""
+    """Takes steps that change no weight. Returns the state, weights and findings."""
     method = methods.create_method(settings["method"], task, Config(**settings))
     head = method.head or models.linear_head(toy.CLASSES)
     model = models.Classifier(
@@ -183,7 +183,10 @@ def adjusted_loss(params, x):
 @pytest.mark.parametrize(
     ("settings", "loss"),
     [
-        ({"method": "alphamatch", "alignment": False}, alphamatch_loss),
+        (
+            {"method": "alphamatch", "alignment": False, "alphamatch_temperature": 1},
+            alphamatch_loss,
+        ),
         ({"method": "cr"}, cr_loss),
         ({"method": "supervised", "logit_adjustment": True}, adjusted_loss),
         (
@@ -202,6 +205,24 @@ def test_a_method_with_no_code_follows_its_formulas(settings, loss, monkeypatch)
             shift = 1e-7 * toy.directions(path, value.size)[0].reshape(value.shape)
             up, down = (loss(params | {path: value + d}, x) for d in (shift, -shift))
             assert_close(found[f"gradient/{path}"][step][0], (up - down) / 2e-7, path)
+
+
+def test_alphamatchs_target_is_aligned_and_sharpened(monkeypatch):
+    _, params, found = run({"method": "alphamatch"}, TASK, monkeypatch)
+    average = 0
+    for step in range(toy.STEPS):
+        x = toy.batch(step)
+        q, p = (softmax(outputs(params, x[k])[1], axis=1) for k in ("weak", "strong"))
+        average += (0.001 if step else 1) * (q.mean(axis=0) - average)
+        sharp = (q * (TASK.label_frequencies + 1e-6) / (average + 1e-6)) ** 2
+        target = ((sharp / sharp.sum(axis=1)[:, None]) ** -0.5 + p**-0.5) ** -2
+        target /= target.sum(axis=1)[:, None]
+        sums = np.sum(target**1.5 * (q**-0.5 + p**-0.5) / 2, axis=1)
+        assert_close(found["consistency"][step], (sums.mean() - 1) / 0.75)
+        assert_close(
+            found["loss"][step] - found["consistency"][step], labeled_loss(params, x)
+        )
+    assert_close(found["state/alignment"], average)
 
 
 def test_a_queue_keeps_the_last_of_more_codes_than_it_holds():

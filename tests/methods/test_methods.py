@@ -191,6 +191,8 @@ def test_eml_without_anl_spreads_over_all_classes():
     [
         {"method": "supervised", "anl": True},
         {"method": "supervised", "alignment": True},
+        {"method": "simpro", "logit_adjustment": True},
+        {"method": "regmixmatch", "model": "pretrained:x", "freeze_backbone": True},
         {"method": "remixmatch", "model": "pretrained:x", "freeze_backbone": True},
     ],
 )

@@ -3,6 +3,8 @@
 import shutil
 
 import jax
+import numpy as np
+import onnxruntime
 import pytest
 
 import fullmatch_jax
@@ -19,9 +21,25 @@ OWN_METRICS = {
     "remixmatch": "rotation",
     "comatch": "contrast",
     "simmatch": "instance",
+    "ups": "negative",
+    "npmatch": "divergence",
+    "semco": "embedding",
+    "alphamatch": "weak_divergence",
+    "cr": "contrast",
+    "shrinkmatch": "shrunk",
+    "regmixmatch": "sure_mix",
+    "simpro": "pool_imbalance",
 }
 SETTINGS = {"alignment": True, "anl": True, "eml": True, "uda_threshold": 0.4}
 SETTINGS |= {"num_steps": 12, "checkpoint_every": 8, "statistics": "measured"}
+SETTINGS |= {"regmixmatch_threshold": 0.6, "npmatch_entropy": 1.05, "npmatch_width": 4}
+
+
+@pytest.fixture(autouse=True)
+def class_vectors(tmp_path, monkeypatch):
+    """Keeps SemCo from the hub."""
+    np.save(tmp_path / "vectors.npy", np.eye(3))
+    monkeypatch.setitem(SETTINGS, "semco_vectors", str(tmp_path / "vectors.npy"))
 
 
 @pytest.mark.parametrize("name", OWN_METRICS)
@@ -58,6 +76,37 @@ def test_one_device_agrees_with_four_and_with_the_stream(name, tiny, tmp_path):
         helpers.saved_state(tmp_path / feed) for feed in ("resident", "streaming")
     )
     helpers.assert_same_state(*states, 1e-4)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"method": "npmatch"},
+        {"method": "npmatch", "abc": True},
+        {"method": "remixmatch", "abc": True, "logit_adjustment": True},
+        {"method": "shrinkmatch", "abc": True, "imbalance": 3},
+    ],
+    ids=lambda changes: "-".join(map(str, changes.values())),
+)
+def test_a_methods_own_head_predicts_and_exports(changes, tiny, tmp_path):
+    run, (images, labels) = tmp_path / "run", helpers.stripes(23, seed=1)
+    result = fullmatch_jax.train(
+        tiny | SETTINGS | changes | {"num_steps": 100, "checkpoint_every": 100}, run
+    )
+    assert result["top1"] > 90 and ("abc" in result) == ("abc" in changes)
+    assert "params/head/kernel" not in helpers.saved_state(run)
+    found = fullmatch_jax.predict(run, images).probabilities
+    loss = -np.log(found[range(23), labels]).mean()
+    assert loss == pytest.approx(result["test_loss"], rel=1e-3, abs=1e-6)
+
+    fullmatch_jax.export(run, tmp_path / "model.jax")
+    exported = jax.export.deserialize((tmp_path / "model.jax").read_bytes())
+    np.testing.assert_allclose(exported.call(images), found, atol=1e-5)
+    fullmatch_jax.export(run, tmp_path / "model.onnx", format="onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    np.testing.assert_allclose(
+        session.run(None, {"images": images})[0], found, atol=1e-5
+    )
 
 
 def test_the_unlabeled_images_help_on_the_digits(tmp_path, monkeypatch):

@@ -5,9 +5,11 @@ import re
 
 import numpy as np
 import pytest
+import scipy.stats
 
 from fullmatch_jax import cli, sweeping
 from fullmatch_jax.errors import InputError
+from fullmatch_jax.reporting import charts
 from fullmatch_jax.sweeping import Cell, Sweep
 from tests import helpers
 
@@ -15,13 +17,23 @@ from tests import helpers
 def finish(run, *scores):
     run.folder.mkdir(parents=True)
     (run.folder / "result.json").write_text("{}")
-    lines = [json.dumps({"step": i, "top1": x}) for i, x in enumerate(scores)]
+    lines = [
+        json.dumps({"step": 60 * i, "top1": x, "k": i, "steps_per_second": 0.5})
+        for i, x in enumerate(scores, 1)
+    ]
     (run.folder / "metrics.jsonl").write_text("\n".join(lines))
 
 
 @pytest.mark.parametrize(
     ("name", "count"),
-    [("table1", 228), ("table2", 4), ("table3", 21), ("table4", 27), ("methods", 65)],
+    [
+        ("table1", 336),
+        ("table2", 6),
+        ("table3", 21),
+        ("table4", 27),
+        ("methods", 105),
+        ("terms", 15),
+    ],
 )
 def test_a_dry_run_lists_a_shipped_sweep_and_writes_nothing(
     name, count, tmp_path, capsys
@@ -83,10 +95,11 @@ def test_the_table_in_each_format(tmp_path):
     finish(plan[1][1][0], 70)
 
     assert table(plan, "markdown").splitlines() == [
-        "| | Last step | Best on test | The paper's |",
-        "|-|-|-|-|",
-        r"| =a_b\| | 92.00 ± 2.00 | 93.67 ± 1.53 | 99.00 |",
-        "| other | 70.00 (1 of 3 seeds) | 70.00 (1 of 3 seeds) | |",
+        "| | Last step | Best on test | The paper's | Against =a_b\\| |",
+        "|-|-|-|-|-|",
+        r"| =a_b\| | 92.00 ± 2.00 | 93.67 ± 1.53 | 99.00 | |",
+        "| other | 70.00 (1 of 3 seeds) | 70.00 (1 of 3 seeds) | | "
+        "-20.00 (1 of 3 seeds) |",
     ]
     assert r"=a\_b$|$ & 92.00 $\pm$ 2.00 & 93.67" in table(plan, "latex")
     first, _ = csv.DictReader(io.StringIO(sweeping.tabulate(plan, "csv")))
@@ -95,6 +108,56 @@ def test_the_table_in_each_format(tmp_path):
         "2.0",
         "99",
     )
+
+
+def test_differences_pair_the_same_seed_in_the_same_column(tmp_path, capsys):
+    axes = {"method": ["uda", "fixmatch"], "num_labels": [20, 40]}
+    plan = sweeping.grid("digits", axes)._replace(seeds=range(4)).plan(tmp_path)
+    scores = np.random.default_rng(0).uniform(80, 90, (4, 4))
+    for (i, seed), score in np.ndenumerate(scores):
+        if (i, seed) != (3, 1):  # One of the baseline's runs is unfinished.
+            finish(plan[i][1][seed], 99, score)
+
+    command = "sweep --grid method=uda,fixmatch --grid num_labels=20,40 --seeds 0 1 2 3"
+    command = [*command.split(), f"--workdir={tmp_path}", "--table_only"]
+    cli.main([*command, "--baseline=method=fixmatch", "--format=csv"])
+    rows = list(csv.DictReader(io.StringIO(capsys.readouterr().out)))
+    for i, seeds in enumerate(([0, 1, 2, 3], [0, 2, 3])):
+        test = scipy.stats.ttest_rel(scores[i, seeds], scores[i + 2, seeds])
+        found = [float(rows[i][f"difference{end}"]) for end in ("_low", "_high", "")]
+        ends = test.confidence_interval()
+        assert found == pytest.approx([*ends, np.mean(ends)], abs=1e-4)
+        assert (rows[i]["pairs"], rows[i + 2]["difference"]) == (str(len(seeds)), "")
+
+    cli.main([*command, "--score=k", f"--figures={tmp_path}/figures"])
+    printed = capsys.readouterr().out
+    assert "2.00 ± 0.00" in printed and "Best" not in printed
+    assert (tmp_path / "figures/num_labels=20-k_by_time.pdf").read_bytes()[
+        :4
+    ] == b"%PDF"
+    for wrong, message in (
+        ("--baseline=uda", "none of the rows"),
+        ("--score=K", "top1"),
+    ):
+        with pytest.raises(SystemExit):
+            cli.main([*command, wrong])
+        assert message in capsys.readouterr().err
+
+
+def test_a_figure_has_the_mean_and_a_band_by_steps_and_by_time(tmp_path):
+    ((_, runs),) = Sweep([Cell("", "", "digits", {})]).plan(tmp_path)
+    for run, scores in zip(runs, [(10, 40), (20, 50), (30, 60)], strict=True):
+        finish(run, *scores)
+    figures = dict(charts.draw_bands({"a": [x.history() for x in runs]}, "top1"))
+    for name, xs in {"top1": [60, 120], "top1_by_time": [2, 4]}.items():
+        (axes,) = figures[name].axes
+        np.testing.assert_allclose(axes.lines[0].get_data(), [xs, [20, 50]])
+        assert set(axes.collections[0].get_paths()[0].vertices[:, 1]) == {
+            10,
+            30,
+            40,
+            60,
+        }
 
 
 def test_a_name_stays_text_in_markdown(tmp_path):
