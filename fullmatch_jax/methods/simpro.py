@@ -1,6 +1,6 @@
 """SimPro (Du et al., 2024), for long-tailed labels and a pool of unknown shape."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,25 +18,33 @@ _INTERVAL, _MIN_UPDATES = 500, 86
 
 
 class SimProOptions(Options):
-    simpro_strength: float = setting(2.0, "Multiplies SimPro's log-priors.")
+    simpro_strength: float = setting(
+        1.0, "Multiplies SimPro's log-priors. Its authors have 2 for CIFAR-10."
+    )
+    simpro_form: Literal["stable", "authors"] = setting(
+        "stable",
+        "`authors` counts only accepted images in the priors, and weighs the labels by "
+        "their number. In short runs it collapses.",
+    )
 
 
 class Priors(NamedTuple):
     """Estimates of the classes' frequencies, and sums since their last update."""
 
     pool: Array
-    overall: Array  # Of the labeled and the accepted images together.
+    overall: Array  # Of the labeled and the unlabeled images together.
     pool_counts: Array
     label_counts: Array
 
 
-def create_rule(task: Task, threshold: float, strength: float) -> Rule:
+def create_rule(task: Task, options: SimProOptions) -> Rule:
     """Logit adjustment by priors that it estimates from its own pseudo-labels."""
     interval = min(max(task.num_steps // _MIN_UPDATES, 1), _INTERVAL)
-    # So that a labeled and an unlabeled image count equally over an epoch.
-    labeled_weight = (len(task.labels) / task.batch_size) / (
-        task.num_images / task.num_unlabeled
-    )
+    threshold, strength = options.threshold, options.simpro_strength
+    is_stable, labeled_weight = options.simpro_form == "stable", 1.0
+    if not is_stable:  # A labeled and an unlabeled image count equally over an epoch.
+        labeled_weight = len(task.labels) / task.batch_size
+        labeled_weight /= task.num_images / task.num_unlabeled
 
     def init() -> Priors:
         zeros = jnp.zeros(task.num_classes)
@@ -65,8 +73,11 @@ def create_rule(task: Task, threshold: float, strength: float) -> Rule:
             strong_offset=offset,
         )
         labels = jax.nn.one_hot(evidence.labels, task.num_classes)
+        # Counting only the accepted images lowers a hard class's prior, and so its
+        # confidence, until none of it is left.
+        counted = (mask | is_stable)[:, None]
         state = state._replace(
-            pool_counts=state.pool_counts + targets.sum(axis=0, where=mask[:, None]),
+            pool_counts=state.pool_counts + targets.sum(axis=0, where=counted),
             label_counts=state.label_counts + labels.sum(axis=0),
         )
         is_due = (evidence.step + 1) % interval == 0
@@ -84,8 +95,7 @@ def _update(state: Priors) -> Priors:
 
 
 def _create(task: Task, options: SimProOptions) -> Method:
-    rule = create_rule(task, options.threshold, options.simpro_strength)
-    return objectives.from_rule(rule, task, options)
+    return objectives.from_rule(create_rule(task, options), task, options)
 
 
 SIMPRO = Definition(

@@ -43,7 +43,10 @@ CASES = {
     "shrinkmatch": ({"method": "shrinkmatch"}, {"labels": np.arange(toy.CLASSES)}),
     "regmixmatch": (MIXING, {}),
     "regmixmatch with many labels": (MIXING, {"labels": np.arange(700) % toy.CLASSES}),
-    "simpro": ({"method": "simpro"}, {"num_steps": 2 * 86}),
+    "simpro": (
+        {"method": "simpro", "simpro_form": "authors", "simpro_strength": 2},
+        {"num_steps": 2 * 86},
+    ),
     "abc": ({"method": "fixmatch", "abc": True}, {"num_steps": toy.STEPS}),
 }
 
@@ -223,6 +226,25 @@ def test_alphamatchs_target_is_aligned_and_sharpened(monkeypatch):
             found["loss"][step] - found["consistency"][step], labeled_loss(params, x)
         )
     assert_close(found["state/alignment"], average)
+
+
+def test_the_stable_simpro_counts_every_image(monkeypatch):
+    task = TASK._replace(num_steps=86, num_images=1000)  # An update in each step.
+    _, params, found = run({"method": "simpro"}, task, monkeypatch)
+    pool, overall = np.full(toy.CLASSES, 1 / toy.CLASSES), task.label_frequencies
+    for step in range(toy.STEPS):
+        x, offset = toy.batch(step), np.log(overall)
+        targets = softmax(outputs(params, x["weak"])[1] + np.log(pool), axis=1)
+        total = labeled_loss(params, x, offset)
+        total += labeled_loss(params, x | {"labeled": x["labeled_strong"]}, offset)
+        for view in ("strong", "second_strong"):
+            costs = -targets * log_softmax(outputs(params, x[view])[1] + offset, axis=1)
+            total += costs[targets.max(axis=1) >= 0.95].sum() / toy.UNLABELED
+        assert_close(found["loss"][step], total / 2)
+        counts = targets.sum(axis=0) + np.bincount(x["labels"], minlength=toy.CLASSES)
+        pool = 0.9 * pool + 0.1 * targets.sum(axis=0) / (toy.UNLABELED + 1)
+        overall = 0.9 * overall + 0.1 * counts / counts.sum()
+    assert_close([found["state/pool"], found["state/overall"]], [pool, overall])
 
 
 def test_a_queue_keeps_the_last_of_more_codes_than_it_holds():

@@ -33,6 +33,7 @@ def finish(run, *scores):
         ("table4", 27),
         ("methods", 105),
         ("terms", 15),
+        ("long_tails", 24),
     ],
 )
 def test_a_dry_run_lists_a_shipped_sweep_and_writes_nothing(
