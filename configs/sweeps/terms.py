@@ -1,8 +1,7 @@
 """Whether EML and ANL help in a fast recipe: on CIFAR-100, or else on CIFAR-10.
 
 fullmatch sweep terms --config.num_steps=2000
-fullmatch sweep terms --config=cifar10_fast --config.num_labels=250 \
-  --config.num_steps=8000
+fullmatch sweep terms --config=cifar10_fast --config.num_steps=1200
 
 The outcome is top-1 at the last step, less FixMatch's with the same seed.
 """

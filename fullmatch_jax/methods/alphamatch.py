@@ -94,7 +94,8 @@ def _create(task: Task, options: AlphaMatchOptions) -> Method:
         )
         return supervised + options.unlabeled_weight * unlabeled, state, metrics
 
-    return Method(("weak", "strong"), rule.init, loss)
+    # The divergence grows exponentially where two confident views disagree.
+    return Method(("weak", "strong"), rule.init, loss, clip_norm=10)
 
 
 ALPHAMATCH = Definition(_create, AlphaMatchOptions)
