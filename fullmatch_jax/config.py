@@ -356,5 +356,10 @@ def _check_together(config: Config) -> None:
     for name, reason in method.refuses.items() if method else ():
         if config[name]:
             raise InputError(f"{config.method} cannot take {name}: {reason}.")
+    if config.freeze_backbone and config.unlabeled_imbalance:
+        raise InputError(
+            "unlabeled_imbalance cannot be used with freeze_backbone, whose views draw "
+            "on every training image."
+        )
     if config.imbalance != 1 and (config.labeled_indices or not config.num_labels):
         raise InputError("imbalance needs num_labels, and no labeled_indices.")

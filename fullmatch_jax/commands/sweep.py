@@ -87,6 +87,10 @@ def run(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
         sweep = sweeping.load_sweep(options.sweep)
     sweep = sweep._replace(seeds=options.seeds or sweep.seeds)
     if options.score:
+        if len({cell.score for cell in sweep.cells}) > 1:
+            raise InputError(
+                "The sweep has several scores, so one cannot replace them."
+            )
         cells = [
             x
             if x.score == options.score
@@ -107,7 +111,7 @@ def run(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
     failed = [] if options.table_only else sweeping.run_all(runs)
     if options.task is None:
         print(sweeping.tabulate(plan, options.format, baseline), end="")
-        if options.score:
+        if options.score and not failed:
             _check_logged(options.score, [x for run in runs for x in run.history()])
         if options.figures:
             _save_figures(plan, files.local_path(options.figures))

@@ -29,7 +29,7 @@ class Data(NamedTuple):
 
     @property
     def labels(self) -> np.ndarray:
-        """The classes of those images."""
+        """The classes of the labeled images."""
         return self.dataset.train.labels[self.labeled_indices]
 
     def fingerprints(self) -> dict[str, str]:

@@ -160,9 +160,12 @@ def _for_mode(mode: str, overrides: dict[str, Any]) -> dict[str, Any]:
         and overrides.get("method", PROPAGATION) == PROPAGATION
     ):
         return dict(_SOLVED)
+    trained = dict(_TRAINED)
+    if overrides.get("method") == "simpro":  # Alignment would skew its own estimate.
+        trained["alignment"] = None
     if mode == "scratch" and overrides.get("optimizer", "muon") != "muon":
-        return _TRAINED | _SCRATCH_WITHOUT_MUON
-    return _TRAINED | _MODES[mode]
+        return trained | _SCRATCH_WITHOUT_MUON
+    return trained | _MODES[mode]
 
 
 def _continuing(

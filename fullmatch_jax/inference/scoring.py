@@ -42,8 +42,8 @@ def evaluate(
             or `data_dir`. A run's own `model`, `method` and `dataset` go here too.
 
     Returns:
-        `step`, `top1`, `top5` and `test_loss`, and the same for a validation split.
-        With `test`: `top1`, `balanced_accuracy`, each of the `classes` and more.
+        `step`, `top1`, `top5`, `balanced_accuracy` and `test_loss`, and the same for a
+        validation split. With `test`: both accuracies, each of the `classes` and more.
     """
     devices.use_every_core()
     own = {

@@ -81,7 +81,9 @@ def _points(lines: Lines, xs: np.ndarray, metric: str, factor: float) -> np.ndar
 
 def _band(axes: Axes, runs: Sequence[np.ndarray], **style: Any) -> None:
     # Runs may differ in length, so they are compared at equal fractions of it.
-    fractions = runs[0][0] / runs[0][0, -1]
+    # The sparsest run decides which, so that no score is made up for it.
+    sparsest = min((xs for xs, _ in runs), key=len)
+    fractions = sparsest / sparsest[-1]
     values = np.array([np.interp(fractions * xs[-1], xs, ys) for xs, ys in runs])
     xs, mean = fractions * np.mean([xs[-1] for xs, _ in runs]), values.mean(axis=0)
     axes.plot(xs, mean, marker="o" if len(xs) < 12 else "", markersize=3, **style)

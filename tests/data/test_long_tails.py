@@ -56,6 +56,14 @@ def test_the_total_stays_and_the_pool_holds_the_labels(total, imbalance, ratio, 
             {"imbalance": 2, "num_labels": 59},
             "27 labeled images of class '0', which has 20",
         ),
+        (
+            {
+                "unlabeled_imbalance": 2,
+                "model": "pretrained:x",
+                "freeze_backbone": True,
+            },
+            "draw on every",
+        ),
         ({"imbalance": 0}, "imbalance must be"),
     ],
 )

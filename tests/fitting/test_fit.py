@@ -49,6 +49,16 @@ def test_a_run_from_scratch_resumes_with_the_recipe_of_its_optimizer(root, tmp_p
     assert fullmatch_jax.fit(root / "train", **settings) == first
 
 
+@pytest.mark.parametrize("method", ["simpro", "npmatch"])
+def test_a_head_trains_with_a_methods_own_priors_or_layers(root, tmp_path, method):
+    settings = QUICK | {"method": method, "folds": 0, "keep": "semi_supervised"}
+    result = fullmatch_jax.fit(
+        root / "train", test=root / "test", workdir=tmp_path, **settings
+    )
+    assert result["top1"] > 80 and ("alignment" in result) == (method != "simpro")
+    assert fullmatch_jax.evaluate(tmp_path)["top1"] == pytest.approx(result["top1"])
+
+
 def test_a_finished_fit_stays_as_it_is_without_its_backbone(root, tmp_path):
     run = shutil.copytree(root / "run", tmp_path / "run")
     kept = {name: (run / name).read_text() for name in ("choice.json", "result.json")}

@@ -82,6 +82,8 @@ def use_choices(x, monkeypatch):
 def run(settings, task, monkeypatch):
     """Takes steps that change no weight. Returns the state, weights and findings."""
     method = methods.create_method(settings["method"], task, Config(**settings))
+    if settings["method"] == "alphamatch":  # The formulas have no clipping.
+        method = method._replace(clip_norm=None)
     head = method.head or models.linear_head(toy.CLASSES)
     model = models.Classifier(
         Backbone(), head, projector=method.projector, predict=method.predict

@@ -161,6 +161,12 @@ def test_a_figure_has_the_mean_and_a_band_by_steps_and_by_time(tmp_path):
         }
 
 
+def test_a_figure_makes_up_no_score_for_a_run_that_was_scored_once():
+    often = [{"step": 1, "top1": 10}, {"step": 2, "top1": 50}]
+    figures = charts.draw_bands({"a": [often, [{"step": 2, "top1": 70}]]}, "top1")
+    assert dict(figures)["top1"].axes[0].lines[0].get_xydata().tolist() == [[2, 60]]
+
+
 def test_a_name_stays_text_in_markdown(tmp_path):
     plan = Sweep([Cell("$a$ ~~b~~\n<c>", "", "digits", {})]).plan(tmp_path)
     row = table(plan, "markdown").splitlines()[2]
