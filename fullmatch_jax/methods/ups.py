@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from fullmatch_jax import losses
-from fullmatch_jax.methods import objectives
+from fullmatch_jax.methods import alignment, objectives
 from fullmatch_jax.methods.interface import (
     Definition,
     Method,
@@ -86,7 +86,10 @@ def _moments(logits: Array) -> tuple[Array, Array]:
 
 def _create(task: Task, options: UpsOptions) -> Method:
     rule = create_rule(options.ups_threshold, options.penalty_weight)
-    return objectives.from_rule(rule, task, options, threshold=options.ups_threshold)
+    # A batch is too small for the authors' balancing of classes, so alignment does it.
+    return objectives.from_rule(
+        rule, task, options, threshold=options.ups_threshold, aligner=alignment.moving
+    )
 
 
 UPS = Definition(_create, UpsOptions)

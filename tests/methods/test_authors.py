@@ -29,7 +29,7 @@ AUTHORS = dict(np.load(Path(__file__).parents[1] / "testdata" / "authors.npz"))
 TASK = Task(toy.CLASSES, toy.IMAGES, toy.LABELS, 2**20, toy.LABELED, toy.UNLABELED)
 MIXING = {"method": "regmixmatch", "regmixmatch_threshold": 0.99}
 CASES = {
-    "ups": ({"method": "ups"}, {}),
+    "ups": ({"method": "ups", "alignment": False}, {}),
     "npmatch": (
         {
             "method": "npmatch",
