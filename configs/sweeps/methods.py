@@ -1,4 +1,4 @@
-"""Every method on one split and one recipe, by default the digits'.
+"""The methods on one split and one recipe, by default the digits'.
 
 fullmatch sweep methods
 """

@@ -81,6 +81,10 @@ def run(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
         raise InputError("Give either SWEEP or --grid.")
     if len(axes) < len(options.grid) or axes.keys() & overrides:
         raise InputError("Give each of the grid's settings once.")
+    if options.figures and (options.dry_run or options.task is not None):
+        raise InputError(
+            "--figures comes with the table: not with --dry_run or --task."
+        )
     if axes:
         sweep = sweeping.grid(options.config or "digits", axes)
     else:

@@ -38,8 +38,7 @@ def tabulate(plan: Plan, format: Format = "text", baseline: str | None = None) -
     entries = {}
     for (cell, runs), paired in zip(plan, differences, strict=True):
         for name, values in _scores(cell, runs).items():
-            if name == _LAST or cell.score.endswith(_ACCURACIES):
-                entries[cell.row, name, cell.column] = _summarize(values, len(runs))
+            entries[cell.row, name, cell.column] = _summarize(values, len(runs))
         if paired:
             text = _describe_difference(paired, len(runs))
             entries[cell.row, f"Against {baseline}", cell.column] = text
@@ -102,7 +101,10 @@ def _curves(cell: Cell, runs: list[Run]) -> dict[int, list[float]]:
 
 def _scores(cell: Cell, runs: list[Run]) -> dict[str, list[float]]:
     curves = _curves(cell, runs).values()
-    return {_LAST: [x[-1] for x in curves], _BEST: [max(x) for x in curves]}
+    scores = {_LAST: [x[-1] for x in curves]}
+    if cell.score.endswith(_ACCURACIES):
+        scores[_BEST] = [max(x) for x in curves]
+    return scores
 
 
 def _paired_differences(plan: Plan, baseline: str) -> list[list[float]]:
@@ -149,7 +151,7 @@ def _csv(plan: Plan, differences: list[list[float]]) -> str:
     for (cell, runs), paired in zip(plan, differences, strict=True):
         scores = _scores(cell, runs)
         row: list[object] = [cell.row, cell.column, cell.score, len(scores[_LAST])]
-        for x in scores.values():
+        for x in (scores[_LAST], scores.get(_BEST, [])):
             row.append(round(statistics.mean(x), 4) if x else "")
             row.append(round(statistics.stdev(x), 4) if x[1:] else "")
         row += [cell.paper or "", len(paired)]

@@ -133,6 +133,9 @@ def test_differences_pair_the_same_seed_in_the_same_column(tmp_path, capsys):
     cli.main([*command, "--score=k", f"--figures={tmp_path}/figures"])
     printed = capsys.readouterr().out
     assert "2.00 ± 0.00" in printed and "Best" not in printed
+    cli.main([*command, "--score=k", "--format=csv"])
+    row = next(csv.DictReader(io.StringIO(capsys.readouterr().out)))
+    assert (row["last_mean"], row["best_on_test_mean"]) == ("2", "")
     assert (tmp_path / "figures/num_labels=20-k_by_time.pdf").read_bytes()[
         :4
     ] == b"%PDF"
