@@ -29,7 +29,7 @@ def relative_error(found, expected):
 
 def make_batch(config, mesh):
     """Samples and augments one step's images."""
-    dataset, labeled = experiment.load_data(config)
+    dataset, labeled, _ = experiment.load_data(config)
     sampler = parts.create_learner(config, mesh)[1]
     shape, train = experiment.source_shape(config, 3), dataset.train
     pool = Pool(np.int32(0), train.labels, labeled.astype(np.int32))

@@ -35,7 +35,7 @@ def augment(data):
 
 def feed(**settings):
     config = fullmatch_jax.load_config("imagenet", **settings)
-    dataset, labeled = experiment.load_data(config)
+    dataset, labeled, _ = experiment.load_data(config)
     for _ in streaming.stream(
         dataset.train.images,
         experiment.source_shape(config, 3),
