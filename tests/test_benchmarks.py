@@ -4,9 +4,11 @@ import sys
 
 import pytest
 
-from benchmarks import data, measures, race
+from benchmarks import agreement, data, measures, ours, race
 from benchmarks.__main__ import report
+from fullmatch_jax.config import as_config
 from fullmatch_jax.data.sources import load_dataset
+from fullmatch_jax.runtime import devices
 
 CLAIMS = """
 import sys, time
@@ -35,6 +37,12 @@ def test_the_floor_counts_resnet_50s_published_arithmetic():
     assert measures.forward_cost("resnet-50", 224)["flops"] == pytest.approx(
         8.18e9, 1e-3
     )
+
+
+def test_the_parts_that_go_below_train_still_get_their_batches(tiny):
+    batch = agreement.make_batch(as_config(tiny), devices.create_mesh())
+    assert batch.views["strong"].shape == (8, 8, 8, 3)
+    assert len(list(ours.feed(**tiny | {"num_steps": 3}))) == 3
 
 
 def test_the_generated_splits_have_no_image_in_common(tmp_path):
