@@ -8,9 +8,8 @@ import onnxruntime
 import pytest
 
 import fullmatch_jax
-from fullmatch_jax.training import dispatch
+from fullmatch_jax.runtime import devices
 from tests import helpers
-from tests.training.test_step import assert_close, prepare
 
 OWN_METRICS = {
     "uda": "sharpening",
@@ -31,7 +30,7 @@ OWN_METRICS = {
     "simpro": "pool_imbalance",
 }
 SETTINGS = {"alignment": True, "anl": True, "eml": True, "uda_threshold": 0.4}
-SETTINGS |= {"num_steps": 12, "checkpoint_every": 8, "statistics": "measured"}
+SETTINGS |= {"num_steps": 100, "checkpoint_every": 92, "statistics": "measured"}
 SETTINGS |= {"regmixmatch_threshold": 0.6, "npmatch_entropy": 1.05, "npmatch_width": 4}
 
 
@@ -43,12 +42,12 @@ def class_vectors(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", OWN_METRICS)
-def test_a_method_learns_is_active_and_resumes_exactly(name, tiny, tmp_path):
-    settings, run = (
-        tiny | SETTINGS | {"method": name, "num_steps": 100},
-        tmp_path / "run",
-    )
+def test_a_method_learns_and_resumes_on_any_devices_and_feed(
+    name, tiny, tmp_path, monkeypatch, capsys
+):
+    settings, run = tiny | SETTINGS | {"method": name}, tmp_path / "run"
     result = fullmatch_jax.train(settings, run)
+    assert "4 x cpu" in capsys.readouterr().out
     assert result["top1"] > 90 and result["pseudo_label_accuracy"] > 0.8
     assert result["accepted"] > 0.2 and result["loss"] > result["supervised"]
     for metric in (OWN_METRICS[name], "alignment", "eml", "consistency"):
@@ -58,24 +57,12 @@ def test_a_method_learns_is_active_and_resumes_exactly(name, tiny, tmp_path):
     assert fullmatch_jax.train(settings, run) == result
     helpers.assert_same_state(helpers.saved_state(run), state)
 
-
-@pytest.mark.parametrize("name", OWN_METRICS)
-def test_one_device_agrees_with_four_and_with_the_stream(name, tiny, tmp_path):
-    # At some rates, rounding can carry an activation across ReLU's kink.
-    settings = SETTINGS | {"method": name, "num_steps": 8, "learning_rate": 0.02}
-    outcomes = []
-    for num_devices in (1, 4):
-        mesh, step, state, data = prepare(num_devices, **settings)
-        outcomes.append(dispatch.repeatedly(step, mesh)(state, data)(state, 8))
-    assert_close(*jax.device_get(outcomes))
-
-    for feed in ("resident", "streaming"):
-        changes = {"method": name, "feed": feed}
-        fullmatch_jax.train(tiny | SETTINGS | changes, tmp_path / feed)
-    states = (
-        helpers.saved_state(tmp_path / feed) for feed in ("resident", "streaming")
-    )
-    helpers.assert_same_state(*states, 1e-4)
+    # Each change costs a compilation, so the last 8 steps take both at once.
+    shutil.rmtree(run / "checkpoints/100")
+    monkeypatch.setattr(devices, "for_step", lambda x, *_: devices.first_device(x))
+    fullmatch_jax.train(settings | {"feed": "streaming"}, run)
+    assert "1 x cpu" in capsys.readouterr().out
+    helpers.assert_same_state(helpers.saved_state(run), state, 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -90,9 +77,7 @@ def test_one_device_agrees_with_four_and_with_the_stream(name, tiny, tmp_path):
 )
 def test_a_methods_own_head_predicts_and_exports(changes, tiny, tmp_path):
     run, (images, labels) = tmp_path / "run", helpers.stripes(23, seed=1)
-    result = fullmatch_jax.train(
-        tiny | SETTINGS | changes | {"num_steps": 100, "checkpoint_every": 100}, run
-    )
+    result = fullmatch_jax.train(tiny | SETTINGS | changes, run)
     assert result["top1"] > 90 and ("abc" in result) == ("abc" in changes)
     assert "params/head/kernel" not in helpers.saved_state(run)
     found = fullmatch_jax.predict(run, images).probabilities
