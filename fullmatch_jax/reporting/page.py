@@ -113,7 +113,8 @@ def _describe(
         return shown | {"missing": str(error)}
 
     names, train = record.class_names, findings.dataset.train
-    given = train.labels[findings.labeled_indices]
+    # A benchmark knows every image's class, and its labeled subset may be long-tailed.
+    given = train.labels[train.labels != UNLABELED]
     collapse = len(set(given)) == len(names) and find_collapse(
         findings.fractions, class_fractions(given, len(names)), names, "the labels have"
     )

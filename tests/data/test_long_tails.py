@@ -73,6 +73,18 @@ def test_a_tail_that_cannot_be_made_is_refused(changes, message, tiny, tmp_path)
     assert not list(tmp_path.iterdir())
 
 
+def test_a_report_does_not_take_balanced_predictions_for_collapse(tiny, tmp_path):
+    settings = tiny | {"method": "supervised", "logit_adjustment": True}
+    images, labels = helpers.stripes(60)
+    arrays = {"images": images[labels > 0], "labels": labels[labels > 0] - 1}
+    both = {f"{split}_{k}": x for k, x in arrays.items() for split in ("train", "test")}
+    data = helpers.write_npz(tmp_path / "data.npz", **both)
+    settings |= {"dataset": f"npz:{data}", "num_labels": 16, "imbalance": 7}
+    result = fullmatch_jax.train(settings | {"average_decay": 0.5}, tmp_path / "run")
+    assert result["balanced_accuracy"] > 90
+    assert "signs of collapse" not in fullmatch_jax.report(tmp_path / "run").read_text()
+
+
 def test_a_pool_needs_every_images_class():
     with pytest.raises(InputError, match="class of every"):
         subset.choose_pool(np.array([0, 1, -1]), "ab", np.arange(2), 0, 2)
