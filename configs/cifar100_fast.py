@@ -9,7 +9,7 @@ from fullmatch_jax.recipes import fast_for_this_machine
 
 def get_config() -> Config:
     settings = fast_for_this_machine(model="shallow-32-96-256", num_steps=4500)
-    settings["method"] = "softmatch"  # EML and ANL lowered a short run's score.
+    settings["method"] = "softmatch"  # EML and ANL gain nothing in a short run.
     return Config(
         dataset="tfds:cifar100",
         num_labels=2500,
