@@ -1,4 +1,3 @@
-import importlib.metadata
 import os
 import shutil
 import tempfile
@@ -13,8 +12,6 @@ os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # Compiling is most of the suite's time, and many tests compile the same step.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
-if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later ones lack it.
-    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _cache = tempfile.TemporaryDirectory()
     os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{_cache.name}/compiled"

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -74,7 +75,7 @@ class Encoder:
             missing = np.flatnonzero(is_missing.any(axis=0))
             shown = progress.Bar("Features", missing)
             size = _BATCHES_PER_CHUNK * max(map(self._batch_size, views))
-            for chunk in map(np.array, batches.chunks(shown, size)):
+            for chunk in map(np.array, itertools.batched(shown, size)):
                 pixels = load_images(images, [rows[i] for i in chunk], self.shape)
                 # An image's strong views depend on its content alone.
                 seeds = np.array([int(digests[i][:8], 16) for i in chunk])

@@ -140,7 +140,9 @@ class Predictor:
         """Yields predictions a few batches at a time, in constant memory."""
         mesh, size = self._mesh, self._network.batch_size(self._mesh)
         lister = Lister()
-        chunks = batches.chunks(photos.list_images(source, "images", lister), 8 * size)
+        chunks = itertools.batched(
+            photos.list_images(source, "images", lister), 8 * size
+        )
         if not (first := next(chunks, None)):
             raise InputError(
                 " ".join(["There are no images to predict.", *lister.notes])

@@ -1,6 +1,7 @@
 """Runs a stored model on a dataset's images: `evaluate`, and logits for any rows."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -148,7 +149,7 @@ def create_logits_function(network: Network, method: str = "__call__") -> Comput
         return np.concatenate(
             [
                 apply(variables, load_images(images, chunk, shape), size=size)
-                for chunk in batches.chunks(shown, 4 * size)
+                for chunk in itertools.batched(shown, 4 * size)
             ]
         )
 

@@ -8,7 +8,7 @@ import threading
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from etils import epath
 
@@ -21,8 +21,6 @@ from fullmatch_jax.labeling import advice
 from fullmatch_jax.labeling.catalog import Catalog, Entries
 from fullmatch_jax.labeling.editor import Editor
 from fullmatch_jax.runs import earlier
-
-T = TypeVar("T")
 
 _RANDOM_AHEAD, _GRID, _REVIEWED = 12, 24, 240
 
@@ -68,7 +66,7 @@ class Session:
         self._wake.set()
         threading.Thread(target=self._work, daemon=True).start()
 
-    def edit(self, change: Callable[[Editor, Catalog], T], showing: str | None) -> T:
+    def edit[T](self, change: Callable[[Editor, Catalog], T], showing: str | None) -> T:
         """Makes a change, after which the page is `showing` an image."""
         with self._lock:
             if self._phase == "fitting":

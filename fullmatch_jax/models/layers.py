@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-from typing import TypeVar
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -13,8 +12,6 @@ from jax.typing import DTypeLike
 
 from fullmatch_jax.runtime.cpu import bfloat16, convolution, pooling
 from fullmatch_jax.runtime.gpu.convolution import Fused, fused_layer
-
-Block = TypeVar("Block", bound=nn.Module)
 
 _HE_NORMAL = nn.initializers.variance_scaling(2, "fan_out", "normal")
 
@@ -129,6 +126,6 @@ class Layers:
         """Marks a residual sum, which a CPU would add up anew for each later block."""
         return lax.optimization_barrier(x) if self.cpu_mesh else x
 
-    def block(self, module: type[Block]) -> type[Block]:
+    def block[Block: nn.Module](self, module: type[Block]) -> type[Block]:
         """Marks a module as the unit of rematerialization."""
         return nn.remat(module) if self.rematerialize else module

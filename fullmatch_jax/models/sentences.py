@@ -14,17 +14,24 @@ _MODEL, _TOKENIZER = "onnx/model.onnx", "tokenizer.json"
 def embed(name: str, texts: tuple[str, ...]) -> np.ndarray:
     """Returns `[texts, width]` means over the tokens, by a folder or a hub name."""
     import onnxruntime  # Both are slow to import, and needed only here.
-    import tokenizers
+
+    try:
+        from tokenizers import CompiledTokenizer, Tokenizer
+    except ImportError as error:
+        raise InputError(
+            "A text model needs tokenizers 1. Install the package's [semco] extra."
+        ) from error
 
     folder = hub.find_folder(name, (_MODEL, _TOKENIZER), "The text model")
     try:
-        tokenizer = tokenizers.Tokenizer.from_buffer((folder / _TOKENIZER).read_bytes())
+        settings = Tokenizer.from_str((folder / _TOKENIZER).read_text("utf-8"))
+        settings.padding = None
+        tokenizer: CompiledTokenizer = settings.compile()
         session = onnxruntime.InferenceSession((folder / _MODEL).read_bytes())
     except Exception as error:  # Neither library has a class for all of its errors.
         raise InputError(
             f"The text model {name} needs a sound {_MODEL} and {_TOKENIZER}: {error}"
         ) from error
-    tokenizer.no_padding()
 
     def embed_one(text: str) -> np.ndarray:
         tokens = tokenizer.encode(text)

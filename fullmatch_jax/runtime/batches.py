@@ -1,16 +1,13 @@
 """Runs a function over any number of inputs, on this host's devices."""
 
-import itertools
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
 from fullmatch_jax.runtime import devices
-
-T = TypeVar("T")
 
 # For each device. On a CPU, a convolution needs this many to pay for rearranging its
 # kernel.
@@ -24,13 +21,6 @@ def batch_size(mesh: Mesh, side: int, cpu_pixels: int | None = None) -> int:
     pixels = (cpu_pixels or _CPU_PIXELS) if on_cpu else _ACCELERATOR_PIXELS
     count = min(max(pixels // side**2, 1), _MAX_IMAGES)
     return mesh.size * 2 ** (count.bit_length() - 1)
-
-
-def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    """Yields lists of `size` items, the last perhaps shorter."""
-    remaining = iter(items)
-    while chunk := list(itertools.islice(remaining, size)):
-        yield chunk
 
 
 def batched(function: Callable[..., Any], mesh: Mesh) -> Callable[..., np.ndarray]:

@@ -11,7 +11,7 @@ import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -19,8 +19,6 @@ from jax.experimental import multihost_utils
 
 from fullmatch_jax.errors import InputError
 from fullmatch_jax.runtime import devices, hardware
-
-T = TypeVar("T")
 
 _MESSAGE_BYTES = 4096
 _HEARTBEAT_SECONDS = 60
@@ -134,7 +132,7 @@ def together() -> Iterator[None]:
             raise InputError(f"On host {host}: {message}")
 
 
-def first_then_rest(function: Callable[[], T]) -> T:
+def first_then_rest[T](function: Callable[[], T]) -> T:
     """Lets the first host finish `function`, so that the rest can reuse its files."""
     for turn in (True, False):
         with together():

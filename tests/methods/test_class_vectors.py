@@ -1,5 +1,7 @@
 """Where SemCo's vectors come from."""
 
+import sys
+
 import numpy as np
 import pytest
 
@@ -29,6 +31,12 @@ def test_the_default_model_embeds_names_as_transformers_does():
     np.testing.assert_allclose(found[:, :3], expected, atol=1e-4)
     found = found / np.linalg.norm(found, axis=1)[:, None]
     np.testing.assert_allclose(vectors, found - found.mean(axis=0), atol=1e-6)
+
+
+def test_without_tokenizers_the_error_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tokenizers", None)
+    with pytest.raises(InputError, match=r"\[semco\] extra"):
+        semco.find_vectors("any/model", TASK)
 
 
 @pytest.mark.parametrize(

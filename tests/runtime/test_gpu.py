@@ -23,7 +23,7 @@ def interpreted(monkeypatch):
 
     The interpreter cannot reshape a reference, so rows are kept as matrices here.
     """
-    buffer, wgmma = kernel._buffer, plgpu.wgmma
+    buffer = kernel._buffer
 
     def flat_buffer(dtype, channels, *shape):
         shape = (shape[0], shape[1] * shape[2], channels) if len(shape) == 4 else shape
@@ -37,18 +37,6 @@ def interpreted(monkeypatch):
     def store(row, tile):
         tile[...] = row[...].reshape(-1, 8, row.shape[1]).swapaxes(0, 1)
 
-    def wgmma_of_a_copy(total, left, right):
-        def multiply(copies):
-            own = copies.at[jax.lax.axis_index("warpgroup")]
-            own[...] = type(left)(left.ref, left.transforms[:-1])[...].T
-            wgmma(total, own, right)
-
-        copies = plgpu.SMEM((2, *left.shape), left.dtype)
-        if "Transpose" in type(left.transforms[-1]).__name__:
-            pl.run_scoped(multiply, copies, collective_axes="warpgroup")
-        else:
-            wgmma(total, left, right)
-
     monkeypatch.setattr(kernel, "_buffer", flat_buffer)
     monkeypatch.setattr(kernel, "_matrix", lambda row: row)
     monkeypatch.setattr(kernel, "_pixels", lambda x, i, n: x.at[pl.ds(8 * i, 8 * n)])
@@ -57,10 +45,6 @@ def interpreted(monkeypatch):
     interpret = params.InterpretGPUParams(detect_races=True)
     call = functools.partial(plgpu.kernel, interpret=interpret)
     monkeypatch.setattr(plgpu, "kernel", call)
-    if jax.__version_info__ < (0, 11):  # Its interpreter lacks these.
-        monkeypatch.setattr(plgpu, "layout_cast", lambda x, layout: x)
-        monkeypatch.setattr(plgpu, "load", lambda x, **options: x[...])
-        monkeypatch.setattr(plgpu, "wgmma", wgmma_of_a_copy)
     yield
     assert not gpu_callbacks.get_races().races_found
 
@@ -165,7 +149,6 @@ def test_other_layers_are_left_to_xla(shape, dtype, expected):
         ((0, 11, 2), "9.0", 1, True, True),
         ((0, 11, 2), "8.0", 1, False, True),
         ((0, 12, 1), "9.0", 1, False, True),
-        ((0, 10, 2), "9.0", 1, False, False),
         ((0, 11, 2), "9.0", 8, False, False),
     ],
 )

@@ -70,14 +70,13 @@ def test_a_cache_that_cannot_be_made_says_how_to_move_it(tmp_path, monkeypatch):
 
 def test_a_login_node_with_an_old_python_gets_a_new_one_and_its_extra(tmp_path):
     """The old Python, its uv and the new Python are one script that logs its calls."""
-    for name in ("run.sh", "requirements.txt", "pyproject.toml"):
+    for name in ("run.sh", "requirements.txt", "pyproject.toml", ".python-version"):
         shutil.copy(ROOT / name, tmp_path)
     (stand_in := tmp_path / "python").write_text(f"""#!{sys.executable}
 import pathlib, sys
 print(*sys.argv[1:], file=open("{tmp_path}/calls", "a"))
-if sys.argv[1] == "-c":
-    sys.version_info = (3, 10, 12)
-    exec(sys.argv[2])
+if sys.argv[1] == "--version":
+    print("Python 3.10.12")
 if "--target" in sys.argv or sys.argv[1] == "venv":
     *_, target, last = sys.argv
     made = (target, "bin/uv") if last == "uv" else (last, "bin/python")
@@ -87,6 +86,11 @@ if "--target" in sys.argv or sys.argv[1] == "venv":
     stand_in.chmod(0o755)
     choices = {"PYTHON": str(stand_in), "FULLMATCH_EXTRA": "cuda12"}
     subprocess.run([tmp_path / "run.sh", "setup"], env=os.environ | choices, check=True)
-    *_, creation, installation = (tmp_path / "calls").read_text().splitlines()
-    assert creation.startswith("venv") and "--python 3.12" in creation
+    *_, creation, _, installation = (tmp_path / "calls").read_text().splitlines()
+    assert creation.startswith("venv") and "--python 3.14" in creation
     assert installation.endswith(f"--editable {tmp_path}[cuda12]")
+
+    # An environment of an old Python may hold the user's own packages, so it stays.
+    (pip := tmp_path / ".venv/bin/pip").touch(0o755)
+    again = subprocess.run([tmp_path / "run.sh"], capture_output=True, text=True)
+    assert again.returncode and "not of Python 3.14" in again.stderr and pip.exists()

@@ -1,5 +1,6 @@
 """Runs an ONNX model in ONNX Runtime, to check it."""
 
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,7 +10,6 @@ import onnxruntime
 from fullmatch_jax import progress
 from fullmatch_jax.errors import InputError
 from fullmatch_jax.inference.to_onnx.converting import INPUT
-from fullmatch_jax.runtime.batches import chunks
 
 _BATCH_SIZE = 4
 _TOLERANCE = 1e-3
@@ -22,7 +22,7 @@ def open_session(model: str | bytes) -> onnxruntime.InferenceSession:
 
 def batches(pixels: np.ndarray, title: str) -> Iterator[dict[str, np.ndarray]]:
     """Yields a session's inputs, and shows the progress."""
-    for chunk in chunks(progress.Bar(title, pixels), _BATCH_SIZE):
+    for chunk in itertools.batched(progress.Bar(title, pixels), _BATCH_SIZE):
         yield {INPUT: np.stack(chunk)}
 
 

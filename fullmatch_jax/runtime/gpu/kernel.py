@@ -193,9 +193,8 @@ def _block(
 
     pl.when(warpgroup == 1)(lambda: _clear_padding(scratch, width, channels))
     by_channel = plgpu.Layout.WGMMA.reduce(0)
-    load: Any = plgpu.load  # Its signature differs before JAX 0.11.
     loaded = [
-        load(vectors.at[i], layout=by_channel, optimized=False)
+        plgpu.load(vectors.at[i], layout=by_channel, optimized=False)
         for i in range(vectors.shape[0])
     ]
     meet(scratch.row_ready)

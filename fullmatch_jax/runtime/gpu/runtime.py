@@ -20,14 +20,12 @@ ONE_CUDA_GRAPH = {
 
 
 def is_on(setting: bool | None, mesh: Mesh) -> bool:
-    """Resolves `cuda_graph` or `fuse_layers`. Either needs one GPU, and JAX 0.11.2.
+    """Resolves `cuda_graph` or `fuse_layers`. Either needs one GPU.
 
     They lean on experimental parts of JAX, so by default they are on only with the
     kind of GPU and the JAX on which their results have been checked.
     """
     if mesh.size > 1 or mesh.devices[0].platform != "gpu":
-        return False
-    if jax.__version_info__ < (0, 11, 2):
         return False
     is_checked = is_hopper(mesh) and jax.__version_info__ < (0, 12)
     return is_checked if setting is None else setting
