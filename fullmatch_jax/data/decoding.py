@@ -33,6 +33,7 @@ _MAX_PIXELS = 178_000_000
 _MAX_CONVERTED_PIXELS = 64_000_000  # Deep and transparent images need several copies.
 _LARGE_PIXELS = 2**24
 _one_large_image = threading.Lock()  # Several at once could fill the memory.
+_one_jpeg_header = threading.Lock()  # Pillow's limit is the whole process's.
 _JPEG_START, _JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
 _OUTLIERS = (
     0.001  # The fraction of an image's values, at either end, that may be clipped.
@@ -172,12 +173,22 @@ def _identify(file: IO[bytes]) -> Image.Image:
     """Reads an image's header."""
     is_jpeg = file.read(len(_JPEG_START)) == _JPEG_START
     file.seek(0)
-    if is_jpeg:  # `Image.open` would refuse a phone's 200 megapixels before the draft.
-        return JpegImagePlugin.JpegImageFile(file)
+    if is_jpeg:
+        return _identify_jpeg(file)
     Image.init()
     # Photo editors write megabytes of XMP.
     PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 2**26)
     return Image.open(file, formats=[name for name in FORMATS if name in Image.OPEN])
+
+
+def _identify_jpeg(file: IO[bytes]) -> Image.Image:
+    """Lifts Pillow's limit, which refuses a phone's 200 megapixels before the draft."""
+    with _one_jpeg_header:
+        limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+        try:
+            return JpegImagePlugin.JpegImageFile(file)
+        finally:
+            Image.MAX_IMAGE_PIXELS = limit
 
 
 def _draft(content: bytes, side: int) -> Image.Image:

@@ -153,7 +153,9 @@ def test_a_png_may_hold_megabytes_of_text():
 
 def test_a_jpeg_of_200_megapixels_is_read():
     content = encode(np.full((12_240, 16_320), 77, np.uint8), "JPEG")
+    limit = Image.MAX_IMAGE_PIXELS
     assert np.all(decode(content) == 77)
+    assert limit and limit == Image.MAX_IMAGE_PIXELS
 
 
 def test_a_huge_transparent_image_is_refused_by_its_header():
