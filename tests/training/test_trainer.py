@@ -52,7 +52,8 @@ def test_evaluate_repeats_the_result_and_writes_nothing(finished, capsys):
     cli.main(["evaluate", str(workdir)])
     scores = json.loads(capsys.readouterr().out)
     assert scores == {
-        name: result[name] for name in ("step", "top1", "top5", "test_loss")
+        name: result[name]
+        for name in ("step", "top1", "top5", "balanced_accuracy", "test_loss")
     }
     assert helpers.contents(workdir) == before
 
@@ -159,7 +160,7 @@ def test_divergence_keeps_the_last_good_checkpoint(tiny, tmp_path):
         ("--config.dataset=npz:missing.npz", "no file"),
         ("--config.model=vgg", "Unknown model"),
         ("--config.num_labels=41", "not a multiple of the 10 classes"),
-        ("--config.num_labels=2000", "but class '0' has"),
+        ("--config.num_labels=2000", "of class '0', which has 131"),
         ("--config.batch_size=6", "sharded evenly over 4 devices"),
         ("--config.batch_size=0", "whole number from 1"),
         ("--config.num_steps=1.5", "whole number"),
