@@ -37,10 +37,13 @@ def tabulate(plan: Plan, format: Format = "text", baseline: str | None = None) -
         return _csv(plan, differences)
     entries = {}
     for (cell, runs), paired in zip(plan, differences, strict=True):
-        for name, values in _scores(cell, runs).items():
-            entries[cell.row, name, cell.column] = _summarize(values, len(runs))
+        scores = _scores(cell, runs)
+        # A fraction needs two more decimals than a percentage.
+        digits = 4 if all(abs(x) <= 1 for x in scores[_LAST]) else 2
+        for name, values in scores.items():
+            entries[cell.row, name, cell.column] = _summarize(values, len(runs), digits)
         if paired:
-            text = _describe_difference(paired, len(runs))
+            text = _describe_difference(paired, len(runs), digits)
             entries[cell.row, f"Against {baseline}", cell.column] = text
         if cell.paper:
             entries[cell.row, _PAPER, cell.column] = f"{cell.paper:.2f}"
@@ -127,16 +130,20 @@ def _interval(values: list[float]) -> list[float]:
     return [statistics.mean(values) - half, statistics.mean(values) + half]
 
 
-def _summarize(values: list[float], num_seeds: int) -> str:
+def _summarize(values: list[float], num_seeds: int, digits: int) -> str:
     if not values:
         return "-"
-    deviation = f" ± {statistics.stdev(values):.2f}" if len(values) > 1 else ""
-    return f"{statistics.mean(values):.2f}{deviation}{_missing(values, num_seeds)}"
+    deviation = f" ± {statistics.stdev(values):.{digits}f}" if values[1:] else ""
+    mean = f"{statistics.mean(values):.{digits}f}"
+    return mean + deviation + _missing(values, num_seeds)
 
 
-def _describe_difference(values: list[float], num_seeds: int) -> str:
-    ends = " ({:+.2f} to {:+.2f})".format(*_interval(values)) if values[1:] else ""
-    return f"{statistics.mean(values):+.2f}{ends}{_missing(values, num_seeds)}"
+def _describe_difference(values: list[float], num_seeds: int, digits: int) -> str:
+    text = f"{statistics.mean(values):+.{digits}f}"
+    if len(values) > 1:
+        low, high = _interval(values)
+        text += f" ({low:+.{digits}f} to {high:+.{digits}f})"
+    return text + _missing(values, num_seeds)
 
 
 def _missing(values: list[float], num_seeds: int) -> str:

@@ -111,6 +111,15 @@ def test_the_table_in_each_format(tmp_path):
     )
 
 
+def test_a_fraction_gets_four_decimals(tmp_path):
+    sweep = sweeping.grid("digits", {"method": ["uda", "fixmatch"]})
+    plan = sweep._replace(seeds=[0]).plan(tmp_path)
+    for (_, (run,)), score in zip(plan, (0.9957, 0.9968), strict=True):
+        finish(run, score)
+    table = sweeping.tabulate(plan)
+    assert "0.9957" in table and "+0.0011" in table
+
+
 def test_differences_pair_the_same_seed_in_the_same_column(tmp_path, capsys):
     axes = {"method": ["uda", "fixmatch"], "num_labels": [20, 40]}
     plan = sweeping.grid("digits", axes)._replace(seeds=range(4)).plan(tmp_path)
