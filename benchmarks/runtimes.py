@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 
 from benchmarks import contestant
+from benchmarks.torch_device import DEVICE, HAS_BFLOAT16
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CORES = len(os.sched_getaffinity(0))
 BATCH_SIZE = 8 if DEVICE == "cpu" else 64
 
@@ -39,7 +39,8 @@ class Backbone(torch.nn.Module):
 
 def eager(name, example, compiled=False):
     """PyTorch with bfloat16 weights, which is faster than autocast."""
-    model = Backbone(name).to(DEVICE, torch.bfloat16, memory_format=torch.channels_last)
+    dtype = torch.bfloat16 if HAS_BFLOAT16 else torch.float32
+    model = Backbone(name).to(DEVICE, dtype, memory_format=torch.channels_last)
     if compiled:  # Freezing folds batch norm, and packs the weights for oneDNN.
         torch._inductor.config.freezing = True
         model = torch.compile(model, dynamic=False)

@@ -3,6 +3,7 @@
 import argparse
 import functools
 import importlib.machinery
+import multiprocessing
 import os
 import queue
 import sys
@@ -16,6 +17,7 @@ import torchvision
 from PIL import Image
 
 from benchmarks import contestant
+from benchmarks.torch_device import DEVICE, HAS_BFLOAT16
 
 # USB imports these for audio, text, logging and metrics, none of which is timed.
 UNUSED = ("aim", "progress", "ruamel", "skimage", "sklearn", "timm", "torchaudio")
@@ -26,7 +28,6 @@ NETWORKS = {
     "wrn-37-2": "wrn_var_37_2",
     "resnet-50": "resnet50",
 }
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CORES = len(os.sched_getaffinity(0))
 
 
@@ -45,6 +46,8 @@ class StandIns:
 
 
 def import_usb():
+    # The loader's workers must inherit the stand-ins.
+    multiprocessing.set_start_method("fork", force=True)
     sys.meta_path.insert(0, StandIns())
     import semilearn
 
@@ -164,7 +167,9 @@ def find_network(usb, model):
 def tune(algorithm, compiled=False):
     """Adds bfloat16, channels-last and one fused EMA, whose weights it returns."""
     algorithm.use_cat = False  # USB's own switch for a weak pass with no gradient.
-    algorithm.amp_cm = functools.partial(torch.autocast, DEVICE, torch.bfloat16)
+    algorithm.amp_cm = functools.partial(
+        torch.autocast, DEVICE, torch.bfloat16, enabled=HAS_BFLOAT16
+    )
     model = algorithm.model.to(memory_format=torch.channels_last)
     model.register_forward_pre_hook(
         lambda _, inputs: inputs[0].contiguous(memory_format=torch.channels_last)
