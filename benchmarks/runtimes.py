@@ -1,6 +1,5 @@
 """The peers of `predict`: a backbone in other runtimes, from JPEG files."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -9,9 +8,8 @@ import torch
 from PIL import Image
 
 from benchmarks import contestant
-from benchmarks.torch_device import DEVICE, HAS_BFLOAT16
+from benchmarks.torch_device import CORES, DEVICE, HAS_BFLOAT16
 
-CORES = len(os.sched_getaffinity(0))
 BATCH_SIZE = 8 if DEVICE == "cpu" else 64
 
 

@@ -17,7 +17,7 @@ import torchvision
 from PIL import Image
 
 from benchmarks import contestant
-from benchmarks.torch_device import DEVICE, HAS_BFLOAT16
+from benchmarks.torch_device import CORES, DEVICE, HAS_BFLOAT16
 
 # USB imports these for audio, text, logging and metrics, none of which is timed.
 UNUSED = ("aim", "progress", "ruamel", "skimage", "sklearn", "timm", "torchaudio")
@@ -28,7 +28,6 @@ NETWORKS = {
     "wrn-37-2": "wrn_var_37_2",
     "resnet-50": "resnet50",
 }
-CORES = len(os.sched_getaffinity(0))
 
 
 class StandIns:

@@ -15,9 +15,9 @@ fi
 
 for extra in heic cuda12 cuda; do
   echo "Python $python, $extra"
-  # An extra may hold JAX back.
-  grep -v '^jax' requirements.txt |
-    "$uv" pip compile - pyproject.toml --quiet --extra "$extra" \
-      --python-version "$python" --python-platform x86_64-manylinux_2_28 \
-      --only-binary :all: --no-binary promise >/dev/null # That one is pure Python.
+  pins=$(<requirements.txt)
+  [[ $extra != cuda ]] || pins=$(grep -v '^jax' <<<"$pins") # That one holds JAX back.
+  "$uv" pip compile - pyproject.toml <<<"$pins" --quiet --extra "$extra" \
+    --python-version "$python" --python-platform x86_64-manylinux_2_28 \
+    --only-binary :all: --no-binary promise >/dev/null # That one is pure Python.
 done

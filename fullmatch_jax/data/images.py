@@ -25,10 +25,9 @@ def load_images(
 ) -> np.ndarray:
     """Returns some images as `[len(rows), *shape]`, by default on every core."""
     if isinstance(images, np.ndarray) and images.shape[1:] == shape:
-        # A slice makes no copy.
-        return (
-            images[rows.start : rows.stop] if isinstance(rows, range) else images[rows]
-        )
+        if isinstance(rows, range):
+            return images[rows.start : rows.stop]  # A slice makes no copy.
+        return images[rows, ...]  # Alone, a tuple would index several axes.
     pixels = np.empty((len(rows), *shape), np.uint8)
 
     def fill(start: int) -> None:

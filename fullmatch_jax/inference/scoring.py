@@ -148,7 +148,7 @@ def create_logits_function(network: Network, method: str = "__call__") -> Comput
         shown = progress.Bar("Predicting", rows)
         return np.concatenate(
             [
-                apply(variables, load_images(images, list(chunk), shape), size=size)
+                apply(variables, load_images(images, chunk, shape), size=size)
                 for chunk in itertools.batched(shown, 4 * size)
             ]
         )

@@ -13,9 +13,9 @@ _MODEL, _TOKENIZER = "onnx/model.onnx", "tokenizer.json"
 @functools.cache
 def embed(name: str, texts: tuple[str, ...]) -> np.ndarray:
     """Returns `[texts, width]` means over the tokens, by a folder or a hub name."""
-    import onnxruntime  # Both are slow to import, and needed only here.
+    import onnxruntime  # Slow to import, and needed only here.
 
-    try:
+    try:  # Earlier versions lack the first of these.
         from tokenizers import CompiledTokenizer, Tokenizer
     except ImportError as error:
         raise InputError(
